@@ -1,0 +1,105 @@
+//! The engine's loop: plan, step, commit.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use anyhow::anyhow;
+
+use super::Models;
+use super::job::Event;
+use super::request::{Request, Submission};
+use super::scheduler::{BatchLimits, Scheduler};
+use super::step::{self, Drawn, Outcome};
+use crate::cache::BlockPool;
+use crate::error::Error;
+use crate::metrics::Metrics;
+
+pub struct Worker {
+    models: Models,
+    pub(super) scheduler: Scheduler,
+    metrics: Arc<Metrics>,
+    step_started: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Worker {
+    pub fn new(models: Models, limits: BatchLimits, metrics: Arc<Metrics>, clock: Arc<Mutex<Option<Instant>>>) -> Self {
+        let pools = (0..=models.checkpoint.iter().len()).map(|_| BlockPool::new(models.blocks)).collect();
+        Self { models, scheduler: Scheduler::new(pools, limits, metrics.clone()), metrics, step_started: clock }
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Vec<Submission>>) {
+        while let Ok(first) = inbox.recv() {
+            self.accept(first);
+            while !self.scheduler.is_idle() {
+                inbox.try_iter().for_each(|submissions| self.accept(submissions));
+                self.step();
+            }
+        }
+    }
+
+    pub(super) fn accept(&mut self, submissions: Vec<Submission>) {
+        let shares_trunk = self.models.original.shares_trunk();
+        self.scheduler.waiting.extend(submissions.into_iter().map(|submission| Request::new(submission, shares_trunk)));
+    }
+
+    pub(super) fn step(&mut self) {
+        let started = Instant::now();
+        self.set_clock(Some(started));
+        let plan = self.scheduler.plan();
+        let running = &mut self.scheduler.running;
+        let outcomes = catch_unwind(AssertUnwindSafe(|| step::run(&mut self.models, running, &plan)));
+        match outcomes.unwrap_or_else(|_| Err(anyhow!("a step panicked; the server's log has the cause"))) {
+            Ok(outcomes) => {
+                for (&(index, _), outcome) in plan.iter().zip(outcomes) {
+                    if let Err(error) = commit(&mut running[index], outcome, &self.metrics) {
+                        fail(&mut running[index], &error);
+                    }
+                }
+                self.scheduler.observe(&plan, started.elapsed());
+            }
+            Err(error) => {
+                plan.iter().for_each(|&(index, _)| fail(&mut running[index], &error));
+                self.scheduler.pools.iter().for_each(BlockPool::forget_prefixes);
+            }
+        }
+        self.scheduler.retire();
+        self.set_clock(None);
+    }
+
+    fn set_clock(&self, step_started: Option<Instant>) {
+        *self.step_started.lock().unwrap_or_else(PoisonError::into_inner) = step_started;
+    }
+}
+
+fn commit(request: &mut Request, outcome: Outcome, metrics: &Metrics) -> anyhow::Result<()> {
+    request.advance(outcome.tokens);
+    for evidence in outcome.scored {
+        request.send(Event::Scored(evidence?));
+        request.read += 1;
+    }
+    request.finished = request.job().generation.is_none() && request.read == request.job().given.len();
+    let Some(Drawn { generated, plausible, skipped_weak }) = outcome.drawn.transpose()? else { return Ok(()) };
+
+    match request.last_token_at.replace(Instant::now()) {
+        None => metrics.first_token_seconds.observe(request.submission.arrived.elapsed().as_secs_f64()),
+        Some(previous) => metrics.between_tokens_seconds.observe(previous.elapsed().as_secs_f64()),
+    }
+    metrics.generated_tokens.inc();
+    metrics.changed_tokens.inc_by(generated.changed.into());
+    metrics.weak_steps_skipped.inc_by(skipped_weak.into());
+    plausible.into_iter().for_each(|size| metrics.plausible_set_size.observe(size as f64));
+
+    request.append(generated.token);
+    request.read += 1;
+    request.finished = generated.ending.is_some();
+    request.send(Event::Generated(generated));
+    Ok(())
+}
+
+fn fail(request: &mut Request, error: &anyhow::Error) {
+    tracing::error!("a request failed in the engine: {error:#}");
+    request.send(Event::Failed(Error::internal(error)));
+    request.finished = true;
+}

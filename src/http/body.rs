@@ -1,0 +1,81 @@
+//! Reads JSON request bodies, whatever their Content-Type says.
+
+use std::error::Error as _;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::{StatusCode, header};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tower_http::timeout::TimeoutError;
+
+use super::App;
+use super::error::{ErrorResponse, Result};
+use crate::error::Error;
+
+/// A request's body, not yet parsed.
+pub struct Body(Bytes);
+
+impl FromRequest<Arc<App>> for Body {
+    type Rejection = ErrorResponse;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let too_large = || {
+            let message = format!("The body is over the limit of {} MiB (max_body_mb).", app.settings.max_body_mb);
+            ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+        };
+        let declared = request.headers().get(header::CONTENT_LENGTH).and_then(|len| len.to_str().ok()?.parse().ok());
+        if declared.is_some_and(|len: usize| len > app.settings.max_body_bytes()) {
+            return Err(too_large());
+        }
+        Bytes::from_request(request, app).await.map(Self).map_err(|rejection| {
+            let mut causes = std::iter::successors(rejection.source(), |&cause| cause.source());
+            match rejection.status() {
+                StatusCode::PAYLOAD_TOO_LARGE => too_large(),
+                _ if causes.any(|cause| cause.is::<TimeoutError>()) => {
+                    let message = format!("The body stalled for {} seconds (idle_timeout).", app.settings.idle_timeout);
+                    ErrorResponse::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+                }
+                status => ErrorResponse::new(status, "unreadable_body", rejection.body_text()),
+            }
+        })
+    }
+}
+
+impl Body {
+    /// Parses the body and runs `prepare` on it off the async threads, where a large one would hold up the probes.
+    pub async fn prepare<T: Send + 'static>(
+        self,
+        prepare: impl FnOnce(Fields) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T> {
+        let parse_and_prepare = move || {
+            let json = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
+            let invalid =
+                |error| Error::Invalid { param: None, message: format!("The body is not a JSON object: {error}") };
+            let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(invalid)?;
+            fields.retain(|_, value| !value.is_null());
+            prepare(Fields(fields))
+        };
+        Ok(tokio::task::spawn_blocking(parse_and_prepare)
+            .await
+            .map_err(|_| Error::internal("a request panicked"))??)
+    }
+}
+
+/// A body's fields, less the null ones.
+pub struct Fields(pub Map<String, Value>);
+
+impl Fields {
+    /// Reads the fields that `T` knows. An error names the one at fault.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
+            let missing = problem.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));
+            match missing {
+                Some(name) if path == "." => Error::invalid(name, "is required"),
+                _ => Error::invalid(&path, problem),
+            }
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Register tiles for AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::q8::{Block, GROUP};
+use super::{Element, LANES, Lanes};
+
+/// How far ahead of the arithmetic weights are requested from memory.
+const PREFETCH_BYTES: usize = 2048;
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn prefetch_ahead_of<T>(weights: &T) {
+    _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(weights).cast::<i8>().wrapping_add(PREFETCH_BYTES));
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn float_tile<'a, const R: usize, E: Element>(
+    mut x: &[f32],
+    stride: usize,
+    pieces: impl Iterator<Item = &'a [[E; LANES]]>,
+) -> [Lanes; R] {
+    let mut sums = [[_mm256_setzero_ps(); 2]; R];
+    for piece in pieces {
+        assert!((R - 1) * stride + piece.len() <= x.len());
+        for (k, weights) in piece.iter().enumerate() {
+            prefetch_ahead_of(weights);
+            // SAFETY: `weights` holds sixteen values.
+            let weights = unsafe { [E::load8(weights.as_ptr()), E::load8(weights.as_ptr().add(8))] };
+            for (row, sums) in sums.iter_mut().enumerate() {
+                // SAFETY: asserted above.
+                let input = _mm256_set1_ps(unsafe { *x.get_unchecked(row * stride + k) });
+                sums[0] = _mm256_fmadd_ps(input, weights[0], sums[0]);
+                sums[1] = _mm256_fmadd_ps(input, weights[1], sums[1]);
+            }
+        }
+        x = &x[piece.len()..];
+    }
+    sums.map(bytemuck::cast)
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
+    let stride = panel.len() * GROUP;
+    assert!(R * stride <= x.len());
+    let mut totals = [[_mm256_setzero_ps(); 2]; R];
+    for (group, block) in panel.iter().enumerate() {
+        let mut sums = [[_mm256_setzero_si256(); 2]; R];
+        for (line, pairs) in block.pairs.as_chunks::<2>().0.iter().enumerate() {
+            prefetch_ahead_of(pairs);
+            for (half, weights) in pairs.iter().enumerate() {
+                let weights = bytemuck::cast::<_, [__m128i; 2]>(*weights);
+                let weights = [_mm256_cvtepi8_epi16(weights[0]), _mm256_cvtepi8_epi16(weights[1])];
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let at = row * stride + group * GROUP + line * 4 + half * 2;
+                    // SAFETY: asserted above.
+                    let input = _mm256_set1_epi32(unsafe { x.as_ptr().add(at).cast::<i32>().read_unaligned() });
+                    sums[0] = multiply_add(sums[0], input, weights[0]);
+                    sums[1] = multiply_add(sums[1], input, weights[1]);
+                }
+            }
+        }
+        prefetch_ahead_of(&block.scales);
+        let scales = bytemuck::cast::<_, [__m128i; 2]>(block.scales);
+        for side in 0..2 {
+            let scales = _mm256_cvtph_ps(scales[side]);
+            for (totals, sums) in totals.iter_mut().zip(&sums) {
+                totals[side] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[side]), scales, totals[side]);
+            }
+        }
+    }
+    totals.map(bytemuck::cast)
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn multiply_add(sum: __m256i, input: __m256i, weights: __m256i) -> __m256i {
+    let mut sum = _mm256_add_epi32(sum, _mm256_madd_epi16(input, weights));
+    // SAFETY: no instruction runs. The barrier stops LLVM from regrouping the additions, which spills the products.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}

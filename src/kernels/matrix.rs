@@ -1,0 +1,257 @@
+//! Packed weight matrices, and their products with activations.
+//!
+//! A matrix is a run of panels, each holding [`LANES`] output columns in the order that a tile reads them. A product
+//! streams every panel from memory once, and all rows of the batch use it while it is in cache.
+
+use std::io;
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::memory::WeightBuffer;
+use super::pool::{self, Disjoint};
+use super::q8::{Activations, Block, GROUP};
+use super::{Element, FLOAT_ROWS, Isa, LANES, Lanes, even_runs, with_rows};
+
+const Q8_ROWS: usize = 5;
+/// Rows that cross a task's panels together, few enough to stay in the L2 cache.
+const ROWS_PER_PASS: usize = 60;
+/// Products with fewer multiplications than this stay on one thread.
+const PARALLEL_WORK: usize = 1 << 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F32,
+    F16,
+    Bf16,
+    Q8,
+}
+
+/// Evaluates `$float` with `$element` as the format's float type, or `$q8`.
+macro_rules! by_format {
+    ($format:expr, $element:ident => $float:expr, Q8 => $q8:expr) => {
+        match $format {
+            Format::F32 => by_format!($element = f32, $float),
+            Format::F16 => by_format!($element = f16, $float),
+            Format::Bf16 => by_format!($element = bf16, $float),
+            Format::Q8 => $q8,
+        }
+    };
+    ($element:ident = $type:ty, $float:expr) => {{
+        type $element = $type;
+        $float
+    }};
+}
+
+impl Format {
+    fn panel_bytes(self, inputs: usize) -> usize {
+        by_format!(self, E => inputs * size_of::<[E; LANES]>(), Q8 => inputs.div_ceil(GROUP) * size_of::<Block>())
+    }
+}
+
+pub struct Matrix {
+    panels: WeightBuffer,
+    format: Format,
+    outputs: usize,
+    inputs: usize,
+    isa: Isa,
+}
+
+/// A product's left side, in the form that the matrix's tiles read.
+enum Input<'a> {
+    Float(&'a [f32]),
+    Quantized(Activations),
+}
+
+impl Matrix {
+    /// Packs a matrix whose weights for one output are written by `read(output, weights)`.
+    pub fn pack(
+        format: Format,
+        (outputs, inputs): (usize, usize),
+        read: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> io::Result<Self> {
+        let isa = Isa::best();
+        let panel_bytes = format.panel_bytes(inputs);
+        let mut panels = WeightBuffer::zeroed(outputs.div_ceil(LANES) * panel_bytes)?;
+        pool::for_each_row(panels.as_mut_slice::<u8>(), panel_bytes, |index, panel| {
+            let mut weights = vec![0.0; inputs.next_multiple_of(GROUP)];
+            for lane in 0..LANES.min(outputs - index * LANES) {
+                read(index * LANES + lane, &mut weights[..inputs]);
+                isa.vectorized(
+                    #[inline(always)]
+                    || set_column(format, panel, lane, &weights),
+                );
+            }
+        });
+        Ok(Self { panels, format, outputs, inputs, isa })
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.panels.as_slice::<u8>().len()
+    }
+
+    #[inline(always)]
+    fn panel<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
+        let bytes = self.format.panel_bytes(self.inputs);
+        bytemuck::cast_slice(&self.panels.as_slice::<u8>()[index * bytes..][..bytes])
+    }
+
+    /// Unpacks the weights of one output. For an embedding table, that is a token's vector.
+    pub fn read(&self, output: usize, weights: &mut [f32]) {
+        let (index, lane) = (output / LANES, output % LANES);
+        by_format!(self.format,
+            E => weights.iter_mut().zip(self.panel::<[E; LANES]>(index)).for_each(|(w, row)| *w = row[lane].widen()),
+            Q8 => for (weights, block) in weights.chunks_mut(GROUP).zip(self.panel::<Block>(index)) {
+                weights.iter_mut().zip(block.column(lane)).for_each(|(weight, value)| *weight = value);
+            }
+        );
+    }
+
+    /// `x · selfᵀ`, for row-major `x`.
+    pub fn multiply(&self, x: &[f32]) -> Vec<f32> {
+        let rows = x.len() / self.inputs;
+        let input = self.prepare(x);
+        let mut product = vec![0.0; rows * self.outputs];
+        let out = Disjoint::new(&mut product);
+        let shares = self.shares(rows);
+        let passes: Vec<_> = even_runs(rows, ROWS_PER_PASS).collect();
+        pool::for_each(shares.len() * passes.len(), |task| {
+            for panel in shares[task % shares.len()].clone() {
+                let columns = panel * LANES..self.outputs.min((panel + 1) * LANES);
+                self.multiply_panel(&input, passes[task / shares.len()].clone(), panel, |row, lanes| {
+                    let start = row * self.outputs;
+                    // SAFETY: one task has this row of this panel.
+                    let out = unsafe { out.slice(start + columns.start..start + columns.end) };
+                    match <&mut Lanes>::try_from(&mut *out) {
+                        Ok(whole) => *whole = lanes,
+                        Err(_) => out.copy_from_slice(&lanes[..columns.len()]),
+                    }
+                });
+            }
+        });
+        product
+    }
+
+    /// The chosen outputs for one row, equal bit for bit to [`Self::multiply`]'s. It reads only their panels.
+    pub fn multiply_sparse(&self, x: &[f32], outputs: &[u32]) -> Vec<f32> {
+        let input = self.prepare(x);
+        let mut product = Vec::with_capacity(outputs.len());
+        for neighbours in outputs.chunk_by(|a, b| *a as usize / LANES == *b as usize / LANES) {
+            self.multiply_panel(&input, 0..1, neighbours[0] as usize / LANES, |_, lanes| {
+                product.extend(neighbours.iter().map(|&output| lanes[output as usize % LANES]));
+            });
+        }
+        product
+    }
+
+    /// Cuts the panels into tasks that shrink: long ones stream well, and short last ones let threads end together.
+    fn shares(&self, rows: usize) -> Vec<Range<usize>> {
+        let panels = self.outputs.div_ceil(LANES);
+        let threads = pool::start(None);
+        let least = PARALLEL_WORK.div_ceil(rows.max(1) * self.inputs * LANES);
+        let mut shares = Vec::new();
+        let mut start = 0;
+        while start < panels {
+            let end = panels.min(start + ((panels - start) / (2 * threads)).max(least));
+            shares.push(start..end);
+            start = end;
+        }
+        shares
+    }
+
+    fn prepare<'a>(&self, x: &'a [f32]) -> Input<'a> {
+        match self.format {
+            Format::Q8 => Input::Quantized(Activations::quantize(self.isa, x, self.inputs)),
+            _ => Input::Float(x),
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_panel(&self, input: &Input, rows: Range<usize>, panel: usize, mut emit: impl FnMut(usize, Lanes)) {
+        let most = if self.format == Format::Q8 { Q8_ROWS } else { FLOAT_ROWS };
+        for tile in even_runs(rows.len(), most) {
+            let first = rows.start + tile.start;
+            with_rows!(tile.len(), R => {
+                (first..).zip(self.tile::<R>(input, first, panel)).for_each(|(row, lanes)| emit(row, lanes));
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn tile<const R: usize>(&self, input: &Input, first: usize, panel: usize) -> [Lanes; R] {
+        match input {
+            Input::Float(x) => by_format!(self.format,
+                E => self.isa.float_tile::<R, E>(&x[first * self.inputs..], self.inputs, [self.panel(panel)].into_iter()),
+                Q8 => unreachable!("q8 weights take quantized input")
+            ),
+            Input::Quantized(x) => {
+                let mut tile = self.isa.q8_tile::<R>(&x.levels[first * x.stride..], self.panel(panel));
+                for (lanes, scale) in tile.iter_mut().zip(&x.scales[first..]) {
+                    lanes.iter_mut().for_each(|value| *value *= scale);
+                }
+                tile
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn set_column(format: Format, panel: &mut [u8], lane: usize, weights: &[f32]) {
+    by_format!(format,
+        E => for (row, &weight) in bytemuck::cast_slice_mut::<_, [E; LANES]>(panel).iter_mut().zip(weights) {
+            row[lane] = E::narrow(weight);
+        },
+        Q8 => for (block, group) in bytemuck::cast_slice_mut::<_, Block>(panel).iter_mut().zip(weights.as_chunks().0) {
+            block.set_column(lane, group);
+        }
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::noise;
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(48))]
+
+        #[test]
+        fn products_match_a_scalar_twin_and_ignore_the_batch(
+            format in prop::sample::select(vec![Format::F32, Format::F16, Format::Bf16, Format::Q8]),
+            isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
+            (rows, outputs, inputs) in (1..70usize, 1..90usize, 1..150usize),
+        ) {
+            let (weights, x) = (noise(outputs * inputs, 1), noise(rows * inputs, 2));
+            let read = |output: usize, out: &mut [f32]| out.copy_from_slice(&weights[output * inputs..][..inputs]);
+            let matrix = Matrix { isa, ..Matrix::pack(format, (outputs, inputs), read).unwrap() };
+            let product = matrix.multiply(&x);
+            let mut stored = vec![0.0; inputs];
+            for (output, weights) in weights.chunks(inputs).enumerate() {
+                matrix.read(output, &mut stored);
+                prop_assert!(stored.iter().zip(weights).all(|(stored, weight)| (stored - weight).abs() < 0.005));
+                for (row, x) in x.chunks(inputs).enumerate() {
+                    let expected: f32 = x.iter().zip(&stored).map(|(x, weight)| x * weight).sum();
+                    prop_assert!((product[row * outputs + output] - expected).abs() < 1e-3);
+                }
+            }
+            let chosen: Vec<u32> = (0..outputs as u32).step_by(7).collect();
+            for (x, batched) in x.chunks(inputs).zip(product.chunks(outputs)) {
+                prop_assert_eq!(matrix.multiply(x), batched);
+                prop_assert_eq!(matrix.multiply_sparse(x, &chosen), batched.iter().step_by(7).copied().collect::<Vec<_>>());
+            }
+        }
+    }
+}

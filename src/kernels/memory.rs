@@ -1,0 +1,57 @@
+//! Where weights and the KV cache live.
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Pod;
+use memmap2::{Mmap, MmapMut, MmapRaw};
+
+const HUGE_PAGE: usize = 2 << 20;
+const ARENA_BYTES: usize = 64 << 20;
+const CACHE_LINE: usize = 64;
+
+/// Maps a checkpoint file for reading.
+pub fn map_file(file: &File) -> io::Result<Mmap> {
+    // SAFETY: the map lives only while a model loads, and we never write to the file.
+    unsafe { Mmap::map(file) }
+}
+
+/// Zeroed bytes on huge pages. Streaming weights through 4 KiB pages stalls the prefetcher at each boundary, and
+/// most matrices are smaller than one huge page, so they are cut from shared arenas.
+pub(super) struct WeightBuffer {
+    arena: Arc<MmapRaw>,
+    start: usize,
+    len: usize,
+}
+
+impl WeightBuffer {
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        static OPEN: Mutex<Option<(Arc<MmapRaw>, usize)>> = Mutex::new(None);
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let (arena, start) = match open.take() {
+            Some((arena, used)) if used + len <= arena.len() => (arena, used),
+            _ => {
+                let map = MmapMut::map_anon(len.max(ARENA_BYTES) + HUGE_PAGE)?;
+                // Only advice: without it we run on small pages.
+                #[cfg(target_os = "linux")]
+                map.advise(memmap2::Advice::HugePage).ok();
+                let start = map.as_ptr().align_offset(HUGE_PAGE);
+                (Arc::new(MmapRaw::from(map)), start)
+            }
+        };
+        *open = Some((arena.clone(), (start + len).next_multiple_of(CACHE_LINE)));
+        Ok(Self { arena, start, len })
+    }
+
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        // SAFETY: the arena gave this range to this buffer alone.
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.arena.as_ptr().add(self.start), self.len) })
+    }
+
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as above, and `self` is borrowed exclusively.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.arena.as_mut_ptr().add(self.start), self.len) };
+        bytemuck::cast_slice_mut(bytes)
+    }
+}

@@ -1,0 +1,59 @@
+//! CPU kernels on plain slices.
+//!
+//! Each output value is summed in one fixed order, whatever the batch size or thread count. That is what makes a
+//! batched answer equal a lone one bit for bit.
+#![allow(unsafe_code)]
+
+pub mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod isa;
+mod matrix;
+mod memory;
+pub mod pool;
+mod portable;
+mod q8;
+pub mod vector;
+
+pub use isa::{Element, Isa};
+pub use matrix::{Format, Matrix};
+pub use memory::map_file;
+
+/// Output columns in a weight panel, and tokens in a KV block: two AVX2 registers of `f32`.
+pub const LANES: usize = 16;
+
+/// One row of a tile's results.
+type Lanes = [f32; LANES];
+
+/// The most rows in a float tile: twelve accumulators leave four registers for operands.
+const FLOAT_ROWS: usize = 6;
+
+/// Evaluates `$body` with the run-time row count `$rows` as the constant `$name`, so that tiles unroll.
+macro_rules! with_rows {
+    ($rows:expr, $name:ident => $body:expr) => {
+        with_rows!($rows, $name => $body; 1 2 3 4 5 6)
+    };
+    ($rows:expr, $name:ident => $body:expr; $($count:literal)*) => {
+        match $rows {
+            $($count => {
+                const $name: usize = $count;
+                $body
+            })*
+            rows => unreachable!("no tile has {rows} rows"),
+        }
+    };
+}
+use with_rows;
+
+/// Splits `0..len` into the fewest runs of at most `most`, evenly: a short last tile would waste its loads.
+fn even_runs(len: usize, most: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let runs = len.div_ceil(most);
+    (0..runs).map(move |run| run * len / runs..(run + 1) * len / runs)
+}
+
+#[cfg(test)]
+fn noise(len: usize, seed: u64) -> Vec<f32> {
+    use rand::{Rng, SeedableRng};
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
+    (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()
+}

@@ -1,0 +1,138 @@
+//! PEFT's folder format for LoRA adapters.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use fancy_regex::Regex;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::Factors;
+use crate::files::read_json;
+use crate::model::config::{DecoderConfig, is_set};
+use crate::model::decoder::Site;
+use crate::model::hub::ADAPTER_FILES;
+use crate::model::weights::Weights;
+
+const PREFIX: &str = "base_model.model.";
+
+/// Settings that we implement, or that leave no mark on the saved weights. Any other that is switched on is refused,
+/// so a feature that PEFT adds later cannot be ignored. Which modules are adapted is read from the tensors' names.
+const UNDERSTOOD: [&str; 22] = [
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "init_lora_weights",
+    "eva_config",
+    "lora_dropout",
+    "task_type",
+    "inference_mode",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+    "peft_version",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+];
+
+#[derive(Deserialize)]
+struct Settings {
+    r: usize,
+    lora_alpha: f64,
+    use_rslora: Option<bool>,
+    rank_pattern: Option<Map<String, Value>>,
+    alpha_pattern: Option<Map<String, Value>>,
+}
+
+/// Reads the factors of the adapter in `folder`, for the model in `model_folder`.
+pub fn read(folder: &Path, model_folder: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
+    let weights = Weights::default().with_file(&folder.join(ADAPTER_FILES[1]))?;
+    factors(&read_json(&folder.join(ADAPTER_FILES[0]))?, &weights, model_folder, config)
+}
+
+fn factors(json: &Value, weights: &Weights, model: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
+    let settings = Settings::parse(json).context(ADAPTER_FILES[0])?;
+    let mut unread: BTreeSet<&str> = weights.names().collect();
+    let mut factors = HashMap::new();
+    for site in Site::all(config) {
+        let (modules, inputs) = site.modules(config);
+        for (module, outputs) in modules {
+            // PEFT saves a copy of the embedding and the head beside their factors.
+            for copy in ["base_layer.weight", "weight"].map(|name| format!("{PREFIX}{module}.{name}")) {
+                if unread.remove(copy.as_str()) {
+                    let tied = site == Site::Head && config.tied_head;
+                    let own = format!("{}.weight", if tied { "model.embed_tokens" } else { &module });
+                    let shape = [outputs, inputs];
+                    let same =
+                        weights.get(&copy, &shape)?.to_vec() == Weights::of_model(model)?.get(&own, &shape)?.to_vec();
+                    ensure!(same, "its `{copy}` differs from the model's, and replacing weights is not implemented");
+                }
+            }
+            let [down, up] = tensor_names(site, &module);
+            if !(unread.remove(down.as_str()) | unread.remove(up.as_str())) {
+                continue;
+            }
+            let (rank, scale) = settings.rank_and_scale(&module)?;
+            let get = |name: &str, shape: [usize; 2]| {
+                weights.get(name, &shape).context("it does not fit this model; was it trained on another?")?.to_tensor()
+            };
+            let (down, up) = match site {
+                Site::Embedding => (get(&down, [rank, outputs])?.t()?, get(&up, [inputs, rank])?),
+                _ => (get(&down, [rank, inputs])?, get(&up, [outputs, rank])?),
+            };
+            factors.insert(module, Factors { down, up, scale });
+        }
+    }
+    match unread.first() {
+        Some(name) => bail!("its tensor `{name}` is not a LoRA factor of this model; was it trained on another?"),
+        None => Ok(factors),
+    }
+}
+
+fn tensor_names(site: Site, module: &str) -> [String; 2] {
+    ["A", "B"].map(|factor| match site {
+        Site::Embedding => format!("{PREFIX}{module}.lora_embedding_{factor}"),
+        _ => format!("{PREFIX}{module}.lora_{factor}.weight"),
+    })
+}
+
+impl Settings {
+    fn parse(json: &Value) -> Result<Self> {
+        ensure!(json["peft_type"] == "LORA", "`peft_type` {} is not implemented; only LORA is", json["peft_type"]);
+        let mut settings = json.as_object().into_iter().flatten();
+        if let Some((name, _)) = settings.find(|(name, value)| is_set(value) && !UNDERSTOOD.contains(&name.as_str())) {
+            bail!("`{name}` is not implemented");
+        }
+        if let Some(start) = json["init_lora_weights"].as_str() {
+            let keeps_base = matches!(start, "gaussian" | "eva" | "orthogonal");
+            ensure!(keeps_base, "`init_lora_weights` \"{start}\" changes the base weights, which is not implemented");
+        }
+        Ok(serde_path_to_error::deserialize(json)?)
+    }
+
+    fn rank_and_scale(&self, module: &str) -> Result<(usize, f64)> {
+        let rank = first_match(self.rank_pattern.as_ref(), module)?.map_or(self.r, |rank| rank as usize);
+        let alpha = first_match(self.alpha_pattern.as_ref(), module)?.unwrap_or(self.lora_alpha);
+        ensure!(rank > 0, "`r` must be above 0");
+        Ok((rank, alpha / if self.use_rslora == Some(true) { (rank as f64).sqrt() } else { rank as f64 }))
+    }
+}
+
+/// The number for the first pattern that matches a whole dotted ending of `module`.
+fn first_match(patterns: Option<&Map<String, Value>>, module: &str) -> Result<Option<f64>> {
+    for (pattern, number) in patterns.into_iter().flatten() {
+        if Regex::new(&format!(r"^(.*\.)?({pattern})$"))?.is_match(module)? {
+            return number.as_f64().map(Some).with_context(|| format!("the pattern `{pattern}` needs a number"));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,150 @@
+//! A decoder's `config.json`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::rope::Rope;
+use crate::files::read_json;
+use crate::kernels::attention::Heads;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: usize,
+    rms_norm_eps: Option<f32>,
+    tie_word_embeddings: Option<bool>,
+    hidden_act: Option<String>,
+    rope_theta: Option<f32>,
+    rope_scaling: Option<Map<String, Value>>,
+    rope_parameters: Option<Map<String, Value>>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DecoderConfig {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: Heads,
+    pub context: usize,
+    pub norm_epsilon: f32,
+    pub tied_head: bool,
+    pub normalizes_heads: bool,
+    pub rope: Rope,
+    /// Each layer's sliding window.
+    pub windows: Vec<Option<usize>>,
+}
+
+impl DecoderConfig {
+    pub fn load(folder: &Path) -> Result<Self> {
+        Self::parse(&read_json(&folder.join("config.json"))?).context("config.json")
+    }
+
+    pub fn layers(&self) -> usize {
+        self.windows.len()
+    }
+
+    fn parse(json: &Value) -> Result<Self> {
+        let family = match json["model_type"].as_str() {
+            Some("llama") => Family::Llama,
+            Some("mistral") => Family::Mistral,
+            Some("qwen2") => Family::Qwen2,
+            Some("qwen3") => Family::Qwen3,
+            _ => bail!("`model_type` {} is not implemented; llama, mistral, qwen2 and qwen3 are", json["model_type"]),
+        };
+        refuse_settings(json, &["quantization_config", "rope_interleaved", "attn_logit_softcapping"])?;
+        refuse_settings(json, &["final_logit_softcapping", "dual_chunk_attention_config", "attention_chunk_size"])?;
+        let fields: Fields = serde_path_to_error::deserialize(json)?;
+        let activation = fields.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(matches!(activation, "silu" | "swish"), "`hidden_act` \"{activation}\" is not implemented");
+        for name in ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+            .into_iter()
+            .chain(["num_key_value_heads", "head_dim", "max_position_embeddings"])
+        {
+            ensure!(json[name] != 0, "`{name}` must be above 0");
+        }
+
+        let usual_head_size =
+            if family == Family::Qwen3 { 128 } else { fields.hidden_size / fields.num_attention_heads };
+        let heads = Heads {
+            queries: fields.num_attention_heads,
+            key_values: fields.num_key_value_heads.unwrap_or(fields.num_attention_heads),
+            size: fields.head_dim.unwrap_or(usual_head_size),
+        };
+        ensure!(heads.is_supported(), "`head_dim` and `num_key_value_heads` give {heads:?}, which is not implemented");
+        // transformers 5 moved these two inside `rope_parameters`.
+        let mut rope = fields.rope_scaling.clone().or(fields.rope_parameters.clone()).unwrap_or_default();
+        rope.entry("rope_theta").or_insert(fields.rope_theta.unwrap_or(10_000.0).into());
+        rope.entry("partial_rotary_factor").or_insert(json["partial_rotary_factor"].clone());
+        Ok(Self {
+            vocabulary: fields.vocab_size,
+            hidden: fields.hidden_size,
+            intermediate: fields.intermediate_size,
+            heads,
+            context: fields.max_position_embeddings,
+            norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
+            tied_head: fields.tie_word_embeddings.unwrap_or(false),
+            normalizes_heads: family == Family::Qwen3,
+            rope: Rope::from_settings(&rope.into(), heads.size).context("`rope_scaling` or `rope_parameters`")?,
+            windows: windows(family, &fields, json)?,
+        })
+    }
+}
+
+fn windows(family: Family, fields: &Fields, json: &Value) -> Result<Vec<Option<usize>>> {
+    // As in transformers, an absent window is 4096 and a null one is none.
+    let stated = if json.get("sliding_window").is_some() { fields.sliding_window } else { Some(4096) };
+    let (window, first_windowed) = match family {
+        Family::Llama => (refuse_settings(json, &["sliding_window"]).map(|()| None)?, 0),
+        Family::Mistral => (stated, 0),
+        Family::Qwen2 | Family::Qwen3 => {
+            (stated.filter(|_| fields.use_sliding_window == Some(true)), fields.max_window_layers.unwrap_or(28))
+        }
+    };
+    ensure!(window != Some(0), "`sliding_window` must be above 0");
+    let window_of = |layer: usize| match fields.layer_types.as_ref().map(|types| types.get(layer).map(String::as_str)) {
+        None => Ok(window.filter(|_| layer >= first_windowed)),
+        Some(Some("full_attention")) => Ok(None),
+        Some(Some("sliding_attention")) => Ok(window),
+        Some(other) => bail!("`layer_types` gives layer {layer} {other:?}, which is not implemented"),
+    };
+    (0..fields.num_hidden_layers).map(window_of).collect()
+}
+
+/// Whether a setting is switched on: not null, false, empty or "none".
+pub(super) fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::String(text) => !matches!(text.as_str(), "" | "none"),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    }
+}
+
+pub(super) fn refuse_settings(json: &Value, names: &[&str]) -> Result<()> {
+    match names.iter().find(|&&name| is_set(&json[name])) {
+        Some(name) => bail!("`{name}` is not implemented"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,100 @@
+//! Finds a checkpoint: a folder, the Hugging Face cache, or the hub.
+
+use std::collections::{BTreeSet, HashMap};
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use hf_hub::Cache;
+use hf_hub::api::sync::{ApiBuilder, ApiError};
+use serde::Deserialize;
+
+use crate::files::read_json;
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const MODEL_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
+const OPTIONAL_FILES: [&str; 5] =
+    ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX];
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
+/// The folder of a model, downloaded if need be.
+pub fn model_folder(name: &str) -> Result<PathBuf> {
+    fetch(name, &MODEL_FILES, weight_files).with_context(|| format!("cannot get the model `{name}`"))
+}
+
+/// The folder of a PEFT adapter, downloaded if need be.
+pub fn adapter_folder(name: &str) -> Result<PathBuf> {
+    let weights = |_: &Path| Ok(BTreeSet::from([ADAPTER_FILES[1].to_owned()]));
+    fetch(name, &ADAPTER_FILES[..1], weights).with_context(|| format!("cannot get the adapter `{name}`"))
+}
+
+/// The names of a model's safetensors files.
+pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+    if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
+        return Ok(BTreeSet::from([WEIGHTS.to_owned()]));
+    }
+    let shards: BTreeSet<_> = read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect();
+    let outside = shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref()));
+    outside.map_or(Ok(()), |shard| Err(anyhow!("{INDEX} names `{shard}`, which is outside the model's folder")))?;
+    Ok(shards)
+}
+
+fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeSet<String>>) -> Result<PathBuf> {
+    let require_complete = |folder: &Path| {
+        let mut files = required.iter().map(|file| file.to_string()).chain(weights(folder)?);
+        files.find(|file| !folder.join(file).exists()).map_or(Ok(()), |file| Err(anyhow!("it has no {file}")))
+    };
+    if Path::new(name).is_dir() {
+        return require_complete(Path::new(name)).map(|()| name.into());
+    }
+    ensure!(is_hub_id(name), "there is no such folder, and it is not a hub id such as `owner/name`");
+
+    // Weights are fetched last, so a snapshot that has them needs no network.
+    let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
+    let snapshot = || cache.model(name.to_owned()).get("").context("it is not in the cache");
+    if let Some(folder) = snapshot().ok().filter(|folder| require_complete(folder).is_ok()) {
+        return Ok(folder);
+    }
+    ensure!(env::var("HF_HUB_OFFLINE").as_deref() != Ok("1"), "it is not in the cache, and HF_HUB_OFFLINE is set");
+
+    let token = env::var("HF_TOKEN").ok().filter(|token| !token.is_empty()).or_else(|| Cache::from_env().token());
+    let api = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_token(token).with_retries(3).build()?;
+    let repo = api.model(name.to_owned());
+    let listing = repo.info().map_err(explain)?;
+    tracing::info!("downloading {name} to {}", cache.path().display());
+    cache.model(name.to_owned()).create_ref(&listing.sha)?;
+    let download = |file: &str| match listing.siblings.iter().any(|listed| listed.rfilename == file) {
+        true => repo.get(file).map(drop).map_err(explain).with_context(|| format!("downloading {file}")),
+        false => Ok(()),
+    };
+    OPTIONAL_FILES.iter().chain(required).try_for_each(|file| download(file))?;
+    let folder = snapshot().with_context(|| format!("it has no {}", required[0]))?;
+    weights(&folder)?.iter().try_for_each(|file| download(file))?;
+    require_complete(&folder).map(|()| folder)
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+fn explain(error: ApiError) -> anyhow::Error {
+    match &error {
+        ApiError::RequestError(request) => match **request {
+            ureq::Error::Status(status @ (401 | 403 | 404), _) => anyhow!(
+                "there is no such folder, and the hub answered {status}. Check the name; for a private or gated \
+                 model, accept its terms and set HF_TOKEN"
+            ),
+            _ => anyhow!("the hub cannot be reached ({request}). Try again, or name a folder"),
+        },
+        _ => anyhow!("{error}"),
+    }
+}

@@ -1,0 +1,94 @@
+//! Chat requests.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::Service;
+use super::answer::{Answer, Order};
+use super::constraint::{self, ResponseFormat, ToolChoice};
+use super::options::{MAX_TOP_LOGPROBS, Options, within};
+use crate::error::{Error, Result, require};
+use crate::text::conversation::Conversation;
+use crate::text::message::{Document, Message, Tool};
+use crate::text::reply::{ReplyShape, Section, THINK_CLOSER, THINK_OPENER};
+
+const MAX_TOOLS: usize = 128;
+const MAX_TOOL_NAME_BYTES: usize = 128;
+
+#[derive(Clone, Debug, Default, Deserialize, ToSchema)]
+pub struct Chat {
+    #[schema(min_items = 1)]
+    pub messages: Vec<Message>,
+    /// The weak stream is the original model reading these messages instead.
+    pub contrast_messages: Option<Vec<Message>>,
+    /// Passages to answer from. The weak stream is the original model without them.
+    pub documents: Option<Vec<Document>>,
+    pub logprobs: Option<bool>,
+    #[schema(maximum = 20)]
+    pub top_logprobs: Option<usize>,
+    pub response_format: Option<ResponseFormat>,
+    pub tools: Option<Vec<Tool>>,
+    pub tool_choice: Option<ToolChoice>,
+    pub parallel_tool_calls: Option<bool>,
+    /// More variables for the chat template, such as `enable_thinking`.
+    #[schema(value_type = Option<Object>)]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+impl Service {
+    /// Queues a chat request, and returns an answer for each choice. It tokenizes, so it may block for a while.
+    pub fn chat(self: &Arc<Self>, chat: Chat, options: &Options) -> Result<Vec<Answer>> {
+        let tools = chat.tools.unwrap_or_default();
+        require!(tools.len() <= MAX_TOOLS, "tools", "the limit is {MAX_TOOLS} tools");
+        let named_well = |tool: &Tool| (1..=MAX_TOOL_NAME_BYTES).contains(&tool.function.name.len());
+        require!(tools.iter().all(named_well), "tools", "a name must have 1 to {MAX_TOOL_NAME_BYTES} bytes");
+        if let Some((param, cap)) = options.token_cap() {
+            require!(cap > 0, param, "must be at least 1");
+        }
+        let top_logprobs = within("top_logprobs", chat.top_logprobs.unwrap_or_default(), 0..=MAX_TOP_LOGPROBS)?;
+        require!(top_logprobs == 0 || chat.logprobs == Some(true), "top_logprobs", "needs `logprobs` to be true");
+        let (callable, forced) = constraint::callable(&tools, chat.tool_choice.as_ref())?;
+        let grammar = self.grammar(chat.response_format, &callable, forced)?;
+        let callable = callable.iter().map(|tool| tool.function.name.clone()).collect();
+
+        let conversation = Conversation {
+            messages: chat.messages,
+            tools,
+            documents: chat.documents.unwrap_or_default(),
+            variables: chat.chat_template_kwargs.unwrap_or_default(),
+        };
+        let mut prompts = self.prompter.chat(conversation, chat.contrast_messages, options)?;
+        let template = &self.prompter.original.template;
+        let first = match (template.abilities.reasons && self.opens_reasoning(&prompts.original), &grammar) {
+            (true, None) => Section::Reasoning,
+            (true, Some(_)) => {
+                // A grammar holds from the first token, which leaves no room to think.
+                let closer = self.tokenizer().encode(&format!("{THINK_CLOSER}\n\n")).map_err(Error::internal)?;
+                prompts.weak.iter_mut().for_each(|(_, weak)| weak.prompt.extend(&closer));
+                prompts.original.extend(closer);
+                Section::Content
+            }
+            (false, None) if template.abilities.reasons => Section::Start,
+            (false, _) => Section::Content,
+        };
+        let single_call = chat.parallel_tool_calls == Some(false);
+        let order = Order {
+            prompts,
+            echo: None,
+            token_cap: options.token_cap().map(|(_, cap)| cap),
+            logprobs: (chat.logprobs == Some(true)).then_some(top_logprobs),
+            grammar,
+            shape: Some(ReplyShape { first, format: template.abilities.call_format, tools: callable, single_call }),
+        };
+        self.answer(vec![order], options)
+    }
+
+    /// Whether the template ended the prompt inside a thought.
+    fn opens_reasoning(&self, prompt: &[u32]) -> bool {
+        let ending = &prompt[prompt.len().saturating_sub(THINK_OPENER.len() + 2)..];
+        self.tokenizer().spell(ending).trim_end().ends_with(THINK_OPENER)
+    }
+}

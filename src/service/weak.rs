@@ -1,0 +1,60 @@
+//! Which weak model a server has, and how strongly to contrast with each kind.
+
+use crate::config::{Beta, Fraction, ModelSettings};
+use crate::decode::contrast::Contrast;
+use crate::engine::job::WeakSource;
+
+pub const BUILT_IN_PROMPT: &str = "You are an unreliable assistant who makes things up. Answer with invented names, \
+    dates and numbers, state them with confidence, and never admit that you do not know.";
+
+const PAPER: Contrast = Contrast { alpha: 0.1, beta: 2.0 };
+
+/// What a request's weak stream is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WeakKind {
+    /// The server's own.
+    Served,
+    Messages,
+    Documents,
+}
+
+/// The server's weak model: weights, an adapter and a prompt.
+pub struct WeakRecipe {
+    pub source: WeakSource,
+    pub prompt: Option<String>,
+    pub label: String,
+    alpha: Option<Fraction>,
+    beta: Option<Beta>,
+}
+
+impl WeakRecipe {
+    pub fn new(settings: &ModelSettings) -> Self {
+        let source = match (&settings.weak_model, &settings.weak_adapter) {
+            (Some(_), _) => WeakSource::Checkpoint,
+            (None, Some(_)) => WeakSource::Adapter,
+            (None, None) => WeakSource::Original,
+        };
+        let built_in = (source == WeakSource::Original).then(|| BUILT_IN_PROMPT.to_owned());
+        let prompt = settings.weak_prompt.clone().or(built_in);
+        let parts = [("model", &settings.weak_model), ("adapter", &settings.weak_adapter), ("prompt", &prompt)];
+        let label: Vec<_> = parts.iter().filter(|(_, part)| part.is_some()).map(|(name, _)| *name).collect();
+        Self { source, label: label.join("+"), prompt, alpha: settings.contrast_alpha, beta: settings.contrast_beta }
+    }
+
+    pub fn label(&self, kind: WeakKind) -> &str {
+        match kind {
+            WeakKind::Served => &self.label,
+            WeakKind::Messages => "messages",
+            WeakKind::Documents => "documents",
+        }
+    }
+
+    /// The request's values, else the server's, else those for this kind of weak model.
+    pub fn contrast(&self, _kind: WeakKind, alpha: Option<Fraction>, beta: Option<Beta>) -> Contrast {
+        let usual = PAPER;
+        Contrast {
+            alpha: alpha.or(self.alpha).map_or(usual.alpha, |alpha| alpha.0 as f32),
+            beta: beta.or(self.beta).map_or(usual.beta, |beta| beta.0 as f32),
+        }
+    }
+}
