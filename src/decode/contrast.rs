@@ -16,6 +16,10 @@ pub struct Contrast {
 }
 
 impl Contrast {
+    pub const fn new(alpha: f32, beta: f32) -> Self {
+        Self { alpha, beta }
+    }
+
     fn score(self, original: f32, weak: f32) -> f32 {
         self.beta * original - weak
     }

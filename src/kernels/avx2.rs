@@ -46,25 +46,27 @@ pub fn float_tile<'a, const R: usize, E: Element>(
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
-    let stride = panel.len() * GROUP;
-    assert!(R * stride <= x.len());
+    let x = x.as_chunks::<2>().0.as_chunks::<{ GROUP / 2 }>().0;
+    let rows: [&[_]; R] = std::array::from_fn(|row| &x[row * panel.len()..][..panel.len()]);
     let mut totals = [[_mm256_setzero_ps(); 2]; R];
     for (group, block) in panel.iter().enumerate() {
         let mut sums = [[_mm256_setzero_si256(); 2]; R];
-        for (line, pairs) in block.pairs.as_chunks::<2>().0.iter().enumerate() {
-            prefetch_ahead_of(pairs);
-            for (half, weights) in pairs.iter().enumerate() {
-                let weights = bytemuck::cast::<_, [__m128i; 2]>(*weights);
+        // Unrolled by hand, so that every address is a register plus a constant.
+        macro_rules! add_pairs {
+            ($($pair:literal)*) => {$(
+                if $pair % 2 == 0 {
+                    prefetch_ahead_of(&block.pairs[$pair]);
+                }
+                let weights = bytemuck::cast::<_, [__m128i; 2]>(block.pairs[$pair]);
                 let weights = [_mm256_cvtepi8_epi16(weights[0]), _mm256_cvtepi8_epi16(weights[1])];
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let at = row * stride + group * GROUP + line * 4 + half * 2;
-                    // SAFETY: asserted above.
-                    let input = _mm256_set1_epi32(unsafe { x.as_ptr().add(at).cast::<i32>().read_unaligned() });
+                for (sums, row) in sums.iter_mut().zip(rows) {
+                    let input = _mm256_set1_epi32(bytemuck::cast(row[group][$pair]));
                     sums[0] = multiply_add(sums[0], input, weights[0]);
                     sums[1] = multiply_add(sums[1], input, weights[1]);
                 }
-            }
+            )*};
         }
+        add_pairs!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         prefetch_ahead_of(&block.scales);
         let scales = bytemuck::cast::<_, [__m128i; 2]>(block.scales);
         for side in 0..2 {
@@ -82,6 +84,6 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
 fn multiply_add(sum: __m256i, input: __m256i, weights: __m256i) -> __m256i {
     let mut sum = _mm256_add_epi32(sum, _mm256_madd_epi16(input, weights));
     // SAFETY: no instruction runs. The barrier stops LLVM from regrouping the additions, which spills the products.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
     sum
 }

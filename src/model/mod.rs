@@ -47,8 +47,6 @@ pub struct Place {
 
 /// What the engine needs of a network.
 pub trait LanguageModel: Send {
-    /// The length of a row of logits, padding included.
-    fn vocabulary(&self) -> usize;
     /// Whether [`View::Both`] is available, and cheaper than two sequences.
     fn shares_trunk(&self) -> bool;
     /// Runs the chunks in one pass over the weights. A chunk may read blocks that an earlier one is filling.

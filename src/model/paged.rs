@@ -66,10 +66,6 @@ fn base_rows(lanes: &[Lane]) -> usize {
 }
 
 impl LanguageModel for PagedModel {
-    fn vocabulary(&self) -> usize {
-        self.decoder.config.vocabulary
-    }
-
     fn shares_trunk(&self) -> bool {
         self.fork.is_some()
     }

@@ -99,7 +99,9 @@ impl Service {
         let control = tokenizer.id_of(format.opener()).filter(|&token| tokenizer.piece(token).is_control);
         let (before, after) = format.around_arguments(&tool.function.name);
         let mut schema = object_schema(tool.function.parameters.clone().unwrap_or_default());
-        if schema.keys().all(|key| matches!(key.as_str(), "type" | "properties" | "required" | "title" | "description"))
+        if schema
+            .keys()
+            .all(|key| matches!(key.as_str(), "type" | "properties" | "required" | "title" | "description" | "$defs"))
         {
             // A function takes only the arguments that it declares.
             schema.insert("additionalProperties".into(), false.into());

@@ -1,0 +1,13 @@
+//! The server from outside: over HTTP, and from the command line.
+
+mod access;
+mod layers;
+mod loading;
+mod operations;
+mod prompts;
+mod requests;
+mod settings;
+mod streams;
+mod structured;
+mod support;
+mod truth;

@@ -1,0 +1,58 @@
+//! Answers against those of transformers and peft, which `python -m scripts.fixtures` recorded.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Returns the largest error in a logprob.
+fn compare(case: &Value, quant: &str) -> f64 {
+    let mut command = icd(&["serve", "--quant", quant]);
+    for setting in ["model", "adapter", "weak_model", "weak_adapter", "weak_prompt"] {
+        command.args(case[setting].as_str().map(|value| format!("--{}={value}", setting.replace('_', "-"))));
+    }
+    let server = Server::try_spawn(&mut command).unwrap();
+    let request = with(case, json!({"temperature": 0, "model": null, "name": null}));
+    let answer = server.chat(&with(&request, json!({"logprobs": true})));
+    let (name, tokens) = (&case["name"], items(&answer["choices"][0]["logprobs"]["content"]));
+    assert_eq!(answer["usage"]["prompt_tokens"], items(&case["prompt_ids"]).len(), "{name}");
+    assert_eq!(answer["choices"][0]["message"]["content"], case["content"], "{name}");
+    // Without logprobs, the sparse head and the lazy checkpoint take over.
+    assert_eq!(server.content(&request), case["content"], "{name}");
+    assert_eq!(tokens.len(), items(&case["steps"]).len(), "{name}");
+    let errors = tokens.iter().zip(items(&case["steps"])).flat_map(|(ours, theirs)| {
+        assert_eq!(ours["weak_logprob"].is_null(), theirs["weak_logprob"].is_null(), "{name}");
+        let fields = ["logprob", "original_logprob", "weak_logprob"].into_iter().filter(|&key| !theirs[key].is_null());
+        fields.map(|key| (number(&ours[key]) - number(&theirs[key])).abs())
+    });
+    errors.fold(0.0, f64::max)
+}
+
+#[test]
+fn every_family_and_weak_model_matches_transformers() {
+    for case in cases("generation.json") {
+        let error = compare(&case, "none");
+        assert!(error < 2e-3, "{}: {error}", case["name"]);
+    }
+}
+
+/// Downloads SmolLM2-135M-Instruct (260 MB) the first time.
+#[test]
+fn a_real_model_matches_transformers() {
+    for case in cases("smollm2.json") {
+        let error = compare(&case, "none");
+        assert!(error < 2e-3, "{}: {error}", case["name"]);
+    }
+}
+
+#[test]
+fn q8_stays_close_to_the_stored_weights() {
+    let prompt = &cases("smollm2.json")[0];
+    let request = json!({"prompt": prompt["content"], "echo": true, "logprobs": 0, "max_tokens": 0, "contrast": false});
+    let [exact, q8] = ["none", "q8"].map(|quant| {
+        let answer =
+            Server::start(&["--model", text(&prompt["model"]), "--quant", quant]).post(COMPLETIONS, &request).json();
+        items(&answer["choices"][0]["logprobs"]["token_logprobs"])[1..].iter().map(number).collect::<Vec<_>>()
+    });
+    let mean_error = exact.iter().zip(&q8).map(|(a, b)| (a - b).abs()).sum::<f64>() / exact.len() as f64;
+    assert!(0.0 < mean_error && mean_error < 0.06, "{mean_error}");
+}
