@@ -1,10 +1,13 @@
-//! Reading and writing small files.
+//! Reading small files, and writing files so that an interrupt loses nothing.
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
 /// A UTF-8 file's text, without the byte order mark that some editors add.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -19,4 +22,79 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 /// Like [`read_json`], with the default for a file that does not exist.
 pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     if path.exists() { read_json(path) } else { Ok(T::default()) }
+}
+
+fn scratch_beside(path: &Path) -> Result<NamedTempFile> {
+    ensure!(!path.is_dir(), "it is a folder");
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Made as any other file is, so that it gets the usual permissions.
+    Ok(tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?)
+}
+
+/// Fails now if `path` could not be written after hours of work.
+pub fn require_writable(path: &Path) -> Result<()> {
+    scratch_beside(path).map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Leaves either the old file or the whole new one.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let mut scratch = scratch_beside(path)?;
+        scratch.write_all(bytes)?;
+        scratch.as_file().sync_all()?;
+        anyhow::Ok(scratch.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A short name for a run that reads `input` under `settings`. Only the same run may resume its files.
+pub fn fingerprint(input: &Path, settings: &str) -> Result<String> {
+    let mut hash = Sha256::new().chain_update(settings);
+    File::open(input)
+        .and_then(|mut file| io::copy(&mut file, &mut hash))
+        .with_context(|| format!("cannot read {}", input.display()))?;
+    Ok(format!("{:.12x}", hash.finalize()))
+}
+
+/// An output file that grows by lines under another name, and takes its own once it is whole.
+pub struct ResumableLines {
+    partial: PathBuf,
+    whole: PathBuf,
+    file: File,
+}
+
+impl ResumableLines {
+    /// Continues the file that an interrupted run with this `fingerprint` left, if there is one.
+    pub fn open(whole: &Path, fingerprint: &str) -> Result<Self> {
+        let partial = whole.with_added_extension(format!("{fingerprint}.partial"));
+        let open = || {
+            let file = File::options().create(true).append(true).open(&partial)?;
+            file.try_lock().context("another run is writing it")?;
+            // An interrupt may have cut the last line short.
+            let (mut reader, mut line, mut complete) = (BufReader::new(File::open(&partial)?), Vec::new(), 0);
+            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                complete += std::mem::take(&mut line).len() as u64;
+            }
+            file.set_len(complete)?;
+            anyhow::Ok(file)
+        };
+        let file = open().with_context(|| format!("cannot write {}", partial.display()))?;
+        Ok(Self { partial, whole: whole.to_owned(), file })
+    }
+
+    /// The lines written so far.
+    pub fn lines(&self) -> Result<io::Lines<BufReader<File>>> {
+        Ok(BufReader::new(File::open(&self.partial)?).lines())
+    }
+
+    pub fn push(&mut self, line: &str) -> Result<()> {
+        self.file
+            .write_all(format!("{line}\n").as_bytes())
+            .with_context(|| format!("cannot write {}", self.partial.display()))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.partial, &self.whole));
+        renamed.with_context(|| format!("cannot write {}", self.whole.display()))
+    }
 }

@@ -7,15 +7,19 @@ pub mod cache;
 pub mod cli;
 pub mod config;
 pub mod decode;
+pub mod detect;
 pub mod engine;
 pub mod error;
+pub mod eval;
 pub mod files;
 pub mod http;
 pub mod kernels;
 pub mod metrics;
 pub mod model;
+pub mod rows;
 pub mod service;
 pub mod text;
+pub mod train;
 
 /// Settings for a quick property test that runs the same cases every time.
 #[cfg(test)]

@@ -1,5 +1,9 @@
 //! The `icd` command.
 
+mod batch;
+mod detect;
+mod detector;
+mod eval;
 mod serve;
 
 use std::io::IsTerminal;
@@ -22,6 +26,14 @@ struct Cli {
 enum Command {
     /// Serve a model over the OpenAI API
     Serve(serve::Serve),
+    /// Mark the hallucinated spans in one text, or in each row of a file
+    Detect(detect::Detect),
+    /// Fit a detector
+    #[command(subcommand)]
+    Detector(detector::Detector),
+    /// Measure quality on a benchmark
+    #[command(subcommand)]
+    Eval(eval::Eval),
 }
 
 /// The flags of every command that loads a model.
@@ -46,6 +58,9 @@ pub fn run() -> Result<()> {
     let innermost = innermost.unwrap_or(&matches);
     match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(command) => command.run(innermost),
+        Command::Detect(command) => command.run(innermost),
+        Command::Detector(detector::Detector::Calibrate(command)) => command.run(innermost),
+        Command::Eval(command) => command.run(innermost),
     }
 }
 

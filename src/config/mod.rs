@@ -4,6 +4,7 @@ mod layers;
 
 use std::net::IpAddr;
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 pub use layers::{Layers, variable, with_variables};
@@ -23,6 +24,7 @@ macro_rules! choices {
 choices!(Quant { Auto, None, Q8 });
 choices!(EngineKind { Auto, Native });
 choices!(Device { Auto, Cpu });
+choices!(DetectorLayout { Auto, Lettuce, Pair });
 choices!(LogFormat { Text, Json });
 
 /// Declares a number that is checked wherever it is read.
@@ -86,6 +88,15 @@ pub struct ModelSettings {
     /// The original's weight for requests that set none [default: chosen for the kind of weak model]
     #[arg(long, value_name = "0..100")]
     pub contrast_beta: Option<Beta>,
+    /// A token classifier (RoBERTa, XLM-RoBERTa or ModernBERT) for detection against a source
+    #[arg(long, value_name = "ID|DIR")]
+    pub detector: Option<String>,
+    /// What the classifier reads before the text: LettuceDetect's prompt, or the bare source; auto is lettuce for ModernBERT
+    #[arg(long, value_enum, default_value = "auto")]
+    pub detector_layout: DetectorLayout,
+    /// A file from `icd detector calibrate` [default: the bundled one]
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Option<PathBuf>,
     /// How weights are held; auto is q8
     #[arg(long, value_enum, default_value = "auto")]
     pub quant: Quant,

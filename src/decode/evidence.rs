@@ -10,7 +10,7 @@ use crate::kernels::vector;
 pub const IMPOSSIBLE: f32 = -9999.0;
 
 /// One model's view of a step.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Belief {
     pub logprob: f32,
     pub best_logprob: f32,

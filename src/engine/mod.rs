@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 pub use scheduler::BatchLimits;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use self::job::{Event, Job};
 use self::request::Submission;
@@ -29,8 +29,37 @@ pub struct Models {
     pub vocabulary: usize,
 }
 
+/// What to do when a queue is full.
+#[derive(Clone, Copy, Debug)]
+pub enum Admission {
+    Refuse,
+    /// For work that has no client to retry it.
+    Wait,
+}
+
+impl Admission {
+    pub async fn enter(self, places: &Arc<Semaphore>, count: usize, max_queue: usize) -> Result<OwnedSemaphorePermit> {
+        let permit = match self {
+            Self::Refuse => places.clone().try_acquire_many_owned(count as u32).ok(),
+            Self::Wait => places.clone().acquire_many_owned(count as u32).await.ok(),
+        };
+        permit.ok_or(Error::Overloaded { limit: max_queue })
+    }
+}
+
 /// A job's events. Dropping it cancels the job before the next step.
-pub type Events = tokio::sync::mpsc::Receiver<Event>;
+pub struct Events(tokio::sync::mpsc::Receiver<Event>);
+
+impl Events {
+    /// Must not be called past the job's last event.
+    pub async fn next(&mut self) -> Event {
+        self.0.recv().await.unwrap_or_else(|| Event::Failed(Error::internal("the engine has stopped")))
+    }
+
+    pub fn cancel(&mut self) {
+        self.0.close();
+    }
+}
 
 /// A handle to the engine's thread, which ends once the handle is dropped and its work is done.
 pub struct Engine {
@@ -60,14 +89,16 @@ impl Engine {
         self.limits
     }
 
-    /// Queues all of `jobs`, or none if there is no room for them.
-    pub fn submit(&self, jobs: Vec<Job>) -> Result<Vec<Events>> {
-        let full = || Error::Overloaded { limit: self.limits.waiting };
-        let mut places = self.places.clone().try_acquire_many_owned(jobs.len() as u32).map_err(|_| full())?;
+    /// Queues all of `jobs`, or none.
+    pub async fn submit(&self, jobs: Vec<Job>, admission: Admission) -> Result<Vec<Events>> {
+        let mut places = admission.enter(&self.places, jobs.len(), self.limits.waiting).await?;
         let submission = |job: Job| {
             let tokens = job.given.len() + job.generation.as_ref().map_or(0, |generation| generation.tokens_left);
             let (events, receiver) = tokio::sync::mpsc::channel(tokens + 2);
-            Some((Submission { job, events, arrived: Instant::now(), _place_in_queue: places.split(1)? }, receiver))
+            Some((
+                Submission { job, events, arrived: Instant::now(), _place_in_queue: places.split(1)? },
+                Events(receiver),
+            ))
         };
         let (submissions, receivers) = jobs.into_iter().map_while(submission).unzip();
         self.submissions.send(submissions).map_err(|_| Error::internal("the engine has stopped"))?;

@@ -106,7 +106,7 @@ type Output = (Vec<Evidence>, Vec<Generated>);
 
 fn output(mut events: Events) -> Output {
     let mut output = Output::default();
-    while let Ok(event) = events.try_recv() {
+    while let Ok(event) = events.0.try_recv() {
         match event {
             Event::Started { .. } => {}
             Event::Scored(evidence) => output.0.push(evidence),
@@ -160,7 +160,7 @@ impl Bench {
             arrived: Instant::now(),
             _place_in_queue: place,
         }]);
-        receiver
+        Events(receiver)
     }
 
     fn drain(&mut self) {

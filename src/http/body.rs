@@ -2,10 +2,12 @@
 
 use std::error::Error as _;
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tower_http::timeout::TimeoutError;
@@ -13,6 +15,10 @@ use tower_http::timeout::TimeoutError;
 use super::App;
 use super::error::{ErrorResponse, Result};
 use crate::error::Error;
+use crate::service::off_thread;
+
+/// How long the body of a refused request is still read, and thrown away.
+const LINGER: Duration = Duration::from_secs(3);
 
 /// A request's body, not yet parsed.
 pub struct Body(Bytes);
@@ -44,7 +50,7 @@ impl FromRequest<Arc<App>> for Body {
 }
 
 impl Body {
-    /// Parses the body and runs `prepare` on it off the async threads, where a large one would hold up the probes.
+    /// Parses the body and runs `prepare` on it off the async threads.
     pub async fn prepare<T: Send + 'static>(
         self,
         prepare: impl FnOnce(Fields) -> Result<T, Error> + Send + 'static,
@@ -57,9 +63,7 @@ impl Body {
             fields.retain(|_, value| !value.is_null());
             prepare(Fields(fields))
         };
-        Ok(tokio::task::spawn_blocking(parse_and_prepare)
-            .await
-            .map_err(|_| Error::internal("a request panicked"))??)
+        Ok(off_thread(parse_and_prepare).await?)
     }
 }
 
@@ -78,4 +82,28 @@ impl Fields {
             }
         })
     }
+}
+
+/// A body that is read to its end even if no one wants it.
+struct Lingering(Option<BodyDataStream>);
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if let (Some(rest), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(tokio::time::timeout(LINGER, rest.try_for_each(|_| async { Ok(()) })));
+        }
+    }
+}
+
+/// Closing a socket with unread data resets it, and a client that is still sending never sees why it was refused.
+pub async fn linger(request: Request) -> Request {
+    if request.body().is_end_stream() {
+        return request;
+    }
+    let next = |mut body: Lingering| async move {
+        let piece = body.0.as_mut()?.next().await;
+        body.0.take_if(|_| piece.is_none());
+        Some((piece?, body))
+    };
+    request.map(|body| axum::body::Body::from_stream(stream::unfold(Lingering(Some(body.into_data_stream())), next)))
 }

@@ -15,6 +15,7 @@ use super::generation::{Accepted, Envelope, Format, Frame, spread, text_pieces};
 use crate::service::Service;
 use crate::service::answer::{End, FinishReason, TokenReport, Update};
 use crate::service::chat::Chat;
+use crate::service::detection::Detection;
 use crate::service::options::Options;
 use crate::text::message::{FunctionCall, Role, ToolCall, ToolKind};
 use crate::text::reply::{MISTRAL_ID_LENGTH, Part};
@@ -59,6 +60,9 @@ struct ChatChoice {
     #[schema(required)]
     logprobs: Option<ChatLogprobs>,
     finish_reason: FinishReason,
+    /// With `detect`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detection: Option<Detection>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -82,6 +86,9 @@ struct ChatDeltaChoice {
     logprobs: Option<ChatLogprobs>,
     #[schema(required)]
     finish_reason: Option<FinishReason>,
+    /// With `detect`, in the last chunk and without `tokens`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detection: Option<Detection>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -208,7 +215,7 @@ impl Format for ChatFormat {
             message.content.get_or_insert_default();
         }
         let logprobs = end.has_logprobs.then(|| self.logprobs(&answer.tokens));
-        ChatChoice { index, message, logprobs, finish_reason: end.reason }
+        ChatChoice { index, message, logprobs, finish_reason: end.reason, detection: end.detection }
     }
 
     fn deltas(&mut self, index: usize, update: Update) -> Vec<ChatDeltaChoice> {
@@ -243,9 +250,10 @@ impl Format for ChatFormat {
             logprobs: (!tokens.is_empty()).then(|| self.logprobs(tokens)),
             ..choice(delta.unwrap_or_default())
         }));
-        choices.extend(
-            update.end.map(|end| ChatDeltaChoice { finish_reason: Some(end.reason), ..choice(Delta::default()) }),
-        );
+        choices.extend(update.end.map(|End { reason, mut detection, .. }| {
+            detection.iter_mut().for_each(|detection| detection.findings.tokens = None);
+            ChatDeltaChoice { finish_reason: Some(reason), detection, ..choice(Delta::default()) }
+        }));
         choices
     }
 }

@@ -18,10 +18,11 @@ use crate::service::completion::Completion;
 use crate::service::options::Options;
 
 const CHAT_ONLY: &str = "is only for /v1/chat/completions";
-const UNSUPPORTED: [(&str, &str); 4] = [
+const UNSUPPORTED: [(&str, &str); 5] = [
     ("suffix", "is not supported"),
     ("contrast_messages", CHAT_ONLY),
     ("documents", CHAT_ONLY),
+    ("detect", CHAT_ONLY),
     ("response_format", CHAT_ONLY),
 ];
 

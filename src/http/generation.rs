@@ -15,8 +15,10 @@ use super::App;
 use super::body::Fields;
 use super::error::{ErrorResponse, Result};
 use super::models::PLAIN_SUFFIX;
+use crate::engine::Admission;
 use crate::error::Error;
-use crate::service::answer::{Answer, ContrastReport, End, TokenCounts, Update};
+use crate::service::answer::{Answer, ContrastReport, End, Prepared, TokenCounts, Update};
+use crate::service::off_thread;
 use crate::service::options::Options;
 
 const CONTRAST_FIELDS: [&str; 4] = ["contrast", "contrast_alpha", "contrast_beta", "contrast_messages"];
@@ -69,9 +71,10 @@ pub struct Envelope<Choice> {
     /// In a stream, only in the chunk that `include_usage` adds.
     #[schema(required)]
     usage: Option<Usage>,
-    /// Null when contrast is off. In a stream, only in each choice's last chunk.
-    #[schema(required)]
-    contrast: Option<ContrastReport>,
+    /// Null when contrast is off. In a stream, only each choice's last chunk has the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<ContrastReport>)]
+    contrast: Option<Option<ContrastReport>>,
 }
 
 /// How a route writes its choices.
@@ -86,20 +89,20 @@ pub trait Format: Send + 'static {
     fn deltas(&mut self, index: usize, update: Update) -> Vec<Self::Delta>;
 }
 
-/// A request that the engine has taken.
+/// A request that is ready for the engine.
 pub struct Accepted {
-    answers: Vec<Answer>,
+    prepared: Prepared,
     frame: Frame,
     model: String,
 }
 
 impl Accepted {
-    /// Reads the shared fields, refuses the `unsupported` ones with their advice, and calls `queue`.
+    /// Reads the shared fields, refuses the `unsupported` ones with their advice, and calls `prepare`.
     pub fn new(
         app: &App,
         fields: &Fields,
         unsupported: &[(&str, &str)],
-        queue: impl FnOnce(&Options) -> Result<Vec<Answer>, Error>,
+        prepare: impl FnOnce(&Options) -> Result<Prepared, Error>,
     ) -> Result<Self, Error> {
         for name in fields.0.keys() {
             if name.to_lowercase().starts_with("contrast") && !CONTRAST_FIELDS.contains(&name.as_str()) {
@@ -114,11 +117,12 @@ impl Accepted {
         if model.ends_with(PLAIN_SUFFIX) {
             options.contrast = Some(false);
         }
-        Ok(Self { answers: queue(&options)?, frame, model })
+        Ok(Self { prepared: prepare(&options)?, frame, model })
     }
 
     pub async fn respond<F: Format>(self, app: &Arc<App>, format: F) -> Result<Response> {
-        let Self { answers, frame, model } = self;
+        let Self { prepared, frame, model } = self;
+        let answers = prepared.start(Admission::Refuse).await?;
         let streamed = frame.stream == Some(true);
         let id = format!("{}-{}", F::ID_PREFIX, uuid::Uuid::new_v4().simple());
         let head =
@@ -136,8 +140,7 @@ impl Accepted {
         }
         let answers = future::try_join_all(answers.into_iter().map(Answer::collect)).await?;
         // Thousands of logprobs take a while to write.
-        let write = tokio::task::spawn_blocking(move || Json(whole(&head, &format, answers)).into_response());
-        Ok(write.await.map_err(Error::internal)?)
+        Ok(off_thread(move || Ok(Json(whole(&head, &format, answers)).into_response())).await?)
     }
 }
 
@@ -149,7 +152,7 @@ struct Head {
 }
 
 impl Head {
-    fn wrap<C>(&self, choices: Vec<C>, usage: Option<Usage>, contrast: Option<ContrastReport>) -> Envelope<C> {
+    fn wrap<C>(&self, choices: Vec<C>, usage: Option<Usage>, contrast: Option<Option<ContrastReport>>) -> Envelope<C> {
         let (id, model) = (self.id.clone(), self.model.clone());
         Envelope { id, object: self.object, created: self.created, model, choices, usage, contrast }
     }
@@ -162,7 +165,7 @@ fn whole<F: Format>(head: &Head, format: &F, answers: Vec<(Update, End)>) -> Env
     let contrast =
         reports.reduce(|all, one| ContrastReport { changed_tokens: all.changed_tokens + one.changed_tokens, ..all });
     let choices = answers.into_iter().enumerate().map(|(index, (answer, end))| format.whole(index, answer, end));
-    head.wrap(choices.collect(), Some(usage), contrast)
+    head.wrap(choices.collect(), Some(usage), Some(contrast))
 }
 
 fn event(data: &impl Serialize) -> Event {
@@ -195,7 +198,7 @@ impl<F: Format> EventWriter<F> {
     }
 
     fn chunks(&mut self, index: usize, update: Update) -> Vec<Event> {
-        let mut contrast = update.end.as_ref().and_then(|end| end.contrast.clone());
+        let mut contrast = update.end.as_ref().map(|end| end.contrast.clone());
         self.usage.iter_mut().zip(&update.end).for_each(|(usage, end)| usage.add(end.usage));
         let deltas = self.format.deltas(index, update);
         let last = deltas.len();

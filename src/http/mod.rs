@@ -4,11 +4,13 @@ mod access;
 mod body;
 mod chat;
 mod completions;
+mod detect;
 mod error;
 mod generation;
 mod models;
 mod observe;
 mod openapi;
+mod playground;
 mod probes;
 mod server;
 
@@ -41,9 +43,11 @@ fn router(app: &Arc<App>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
+        .route("/v1/detect", post(detect::create))
         .route_layer(middleware::from_fn_with_state(app.clone(), server::admit))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*model}", get(models::retrieve))
+        .route("/", get(playground::page))
         .route("/health", get(probes::health))
         .route("/ready", get(probes::ready))
         .route("/metrics", get(probes::metrics))
@@ -57,6 +61,7 @@ fn router(app: &Arc<App>) -> Router {
         .layer(middleware::from_fn_with_state(app.clone(), access::guard))
         .layer(access::cors(&app.settings))
         .layer(middleware::from_fn_with_state(app.clone(), observe::count))
+        .layer(middleware::map_request(body::linger))
         .layer(observe::tracing())
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))

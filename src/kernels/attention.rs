@@ -11,11 +11,11 @@ use half::f16;
 use memmap2::{MmapMut, MmapOptions};
 
 use super::pool::{self, Disjoint};
-use super::{Element, FLOAT_ROWS, Isa, LANES, even_runs, vector, with_rows};
+use super::{Element, TILE_ROWS, Isa, LANES, even_runs, vector, with_rows};
 
 pub const BLOCK_TOKENS: usize = LANES;
 /// Queries that cross a head's keys together, so that long contexts are read from cache.
-const QUERIES_PER_TASK: usize = 4 * FLOAT_ROWS;
+const QUERIES_PER_TASK: usize = 4 * TILE_ROWS;
 const MAX_HEAD_SIZE: usize = 512;
 
 /// A row of fused projections holds `queries` heads, then `key_values` heads of keys, then as many of values.
@@ -182,7 +182,7 @@ impl KvStore {
             );
         }
         for (index, &block) in blocks.iter().enumerate() {
-            for tile in even_runs(count, FLOAT_ROWS) {
+            for tile in even_runs(count, TILE_ROWS) {
                 with_rows!(tile.len(), R => {
                     let keys = [&page(block)[..size]].into_iter();
                     for (query, lanes) in tile.clone().zip(self.isa.float_tile::<R, E>(&queries[tile.start * size..], size, keys)) {
@@ -201,7 +201,7 @@ impl KvStore {
         }
 
         for channel in (0..size).step_by(LANES) {
-            for tile in even_runs(count, FLOAT_ROWS) {
+            for tile in even_runs(count, TILE_ROWS) {
                 // Slots past the sequence's end hold another request's values, and are never read.
                 let values = blocks
                     .iter()

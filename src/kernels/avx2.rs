@@ -6,7 +6,7 @@ use super::q8::{Block, GROUP};
 use super::{Element, LANES, Lanes};
 
 /// How far ahead of the arithmetic weights are requested from memory.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 1024;
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
@@ -46,8 +46,8 @@ pub fn float_tile<'a, const R: usize, E: Element>(
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
-    let x = x.as_chunks::<2>().0.as_chunks::<{ GROUP / 2 }>().0;
-    let rows: [&[_]; R] = std::array::from_fn(|row| &x[row * panel.len()..][..panel.len()]);
+    let stride = panel.len() * GROUP;
+    assert!(R * stride <= x.len());
     let mut totals = [[_mm256_setzero_ps(); 2]; R];
     for (group, block) in panel.iter().enumerate() {
         let mut sums = [[_mm256_setzero_si256(); 2]; R];
@@ -59,8 +59,10 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
                 }
                 let weights = bytemuck::cast::<_, [__m128i; 2]>(block.pairs[$pair]);
                 let weights = [_mm256_cvtepi8_epi16(weights[0]), _mm256_cvtepi8_epi16(weights[1])];
-                for (sums, row) in sums.iter_mut().zip(rows) {
-                    let input = _mm256_set1_epi32(bytemuck::cast(row[group][$pair]));
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let at = row * stride + group * GROUP + 2 * $pair;
+                    // SAFETY: asserted above.
+                    let input = _mm256_set1_epi32(unsafe { x.as_ptr().add(at).cast::<i32>().read_unaligned() });
                     sums[0] = multiply_add(sums[0], input, weights[0]);
                     sums[1] = multiply_add(sums[1], input, weights[1]);
                 }
@@ -83,7 +85,7 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
 #[target_feature(enable = "avx2")]
 fn multiply_add(sum: __m256i, input: __m256i, weights: __m256i) -> __m256i {
     let mut sum = _mm256_add_epi32(sum, _mm256_madd_epi16(input, weights));
-    // SAFETY: no instruction runs. The barrier stops LLVM from regrouping the additions, which spills the products.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
+    // SAFETY: no instruction runs. The barrier stops LLVM from regrouping sums and hoisting loads, which spills.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
     sum
 }

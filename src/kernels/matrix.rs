@@ -11,9 +11,8 @@ use half::{bf16, f16};
 use super::memory::WeightBuffer;
 use super::pool::{self, Disjoint};
 use super::q8::{Activations, Block, GROUP};
-use super::{Element, FLOAT_ROWS, Isa, LANES, Lanes, even_runs, with_rows};
+use super::{Element, TILE_ROWS, Isa, LANES, Lanes, even_runs, with_rows};
 
-const Q8_ROWS: usize = 5;
 /// Rows that cross a task's panels together, few enough to stay in the L2 cache.
 const ROWS_PER_PASS: usize = 60;
 /// Products with fewer multiplications than this stay on one thread.
@@ -180,8 +179,7 @@ impl Matrix {
 
     #[inline(always)]
     fn multiply_panel(&self, input: &Input, rows: Range<usize>, panel: usize, mut emit: impl FnMut(usize, Lanes)) {
-        let most = if self.format == Format::Q8 { Q8_ROWS } else { FLOAT_ROWS };
-        for tile in even_runs(rows.len(), most) {
+        for tile in even_runs(rows.len(), TILE_ROWS) {
             let first = rows.start + tile.start;
             with_rows!(tile.len(), R => {
                 (first..).zip(self.tile::<R>(input, first, panel)).for_each(|(row, lanes)| emit(row, lanes));

@@ -25,8 +25,8 @@ pub const LANES: usize = 16;
 /// One row of a tile's results.
 type Lanes = [f32; LANES];
 
-/// The most rows in a float tile: twelve accumulators leave four registers for operands.
-const FLOAT_ROWS: usize = 6;
+/// The most rows in a tile: twelve accumulators leave four registers for operands.
+const TILE_ROWS: usize = 6;
 
 /// Evaluates `$body` with the run-time row count `$rows` as the constant `$name`, so that tiles unroll.
 macro_rules! with_rows {

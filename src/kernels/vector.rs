@@ -132,7 +132,7 @@ fn map_rows(x: &[f32], width: usize, out_width: usize, fill: impl Fn(usize, &[f3
 }
 
 /// RMS normalisation of each row, or layer normalisation if `centered`.
-pub fn normalize(x: &[f32], weight: &[f32], epsilon: f32, centered: bool) -> Vec<f32> {
+pub fn normalize(x: &[f32], weight: &[f32], bias: Option<&[f32]>, epsilon: f32, centered: bool) -> Vec<f32> {
     let width = weight.len();
     map_rows(
         x,
@@ -143,12 +143,29 @@ pub fn normalize(x: &[f32], weight: &[f32], epsilon: f32, centered: bool) -> Vec
             let mean = if centered { sum_of(x, |x| x) / width as f32 } else { 0.0 };
             let scale = (sum_of(x, |x| (x - mean) * (x - mean)) / width as f32 + epsilon).sqrt().recip();
             out.iter_mut().zip(x).zip(weight).for_each(|((out, x), weight)| *out = (x - mean) * scale * weight);
+            out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
         },
     )
 }
 
-/// `silu(gate) · up` for rows that hold `width` gates, then `width` ups.
-pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
+#[inline(always)]
+fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+/// The exact GELU, by Abramowitz and Stegun's formula 7.1.26 for the error function.
+#[inline(always)]
+fn gelu_of(x: f32) -> f32 {
+    let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
+    let t = (1.0 + 0.327_591_1 * z).recip();
+    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * series * exp(-z * z);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+/// `activation(gate) · up` for rows that hold `width` gates, then `width` ups.
+#[inline(always)]
+fn gated(x: &[f32], width: usize, activation: impl Fn(f32) -> f32 + Sync) -> Vec<f32> {
     map_rows(
         x,
         2 * width,
@@ -156,7 +173,31 @@ pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
         #[inline(always)]
         |_, x, out| {
             let (gates, ups) = x.split_at(width);
-            out.iter_mut().zip(gates).zip(ups).for_each(|((out, gate), up)| *out = gate / (1.0 + exp(-gate)) * up);
+            for ((out, gate), up) in out.iter_mut().zip(gates).zip(ups) {
+                *out = activation(*gate) * up;
+            }
+        },
+    )
+}
+
+pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
+    gated(x, width, silu)
+}
+
+pub fn geglu(x: &[f32], width: usize) -> Vec<f32> {
+    gated(x, width, gelu_of)
+}
+
+pub fn gelu(x: &[f32], width: usize) -> Vec<f32> {
+    map_rows(
+        x,
+        width,
+        width,
+        #[inline(always)]
+        |_, x, out| {
+            for (out, x) in out.iter_mut().zip(x) {
+                *out = gelu_of(*x);
+            }
         },
     )
 }

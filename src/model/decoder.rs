@@ -11,7 +11,7 @@ use candle_core::Tensor;
 use super::adapter::Adapter;
 use super::config::DecoderConfig;
 use super::linear::Linear;
-use super::ops::{self, Norm, Rotate, RowOp, SwiGlu};
+use super::ops::{self, Activation, Norm, Rotate, RowOp};
 use super::rope::Turns;
 use super::weights::Weights;
 use crate::config::Quant;
@@ -88,7 +88,7 @@ impl Decoder {
         }
         let norm = |name: &str, width: usize| -> Result<Norm> {
             let weight = weights.get(&format!("model.{name}.weight"), &[width])?.to_vec().into();
-            Ok(Norm { weight, epsilon: config.norm_epsilon, centered: false })
+            Ok(Norm { weight, bias: None, epsilon: config.norm_epsilon, centered: false })
         };
         let norms_of = |layer: usize| {
             let head_norm = |name: &str| norm(&format!("layers.{layer}.self_attn.{name}"), config.heads.size);
@@ -130,7 +130,7 @@ impl Decoder {
     pub fn after_attention(&self, layer: usize, hidden: &Tensor, attended: &Tensor, weak: WeakRows) -> Result<Tensor> {
         let hidden = (hidden + self.project(Site::AttentionOut(layer), attended, weak)?)?;
         let gated = self.project(Site::GateUp(layer), &self.norms[layer].mlp.apply(&hidden)?, weak)?;
-        Ok((hidden + self.project(Site::Down(layer), &SwiGlu.apply(&gated)?, weak)?)?)
+        Ok((hidden + self.project(Site::Down(layer), &Activation::SwiGlu.apply(&gated)?, weak)?)?)
     }
 
     pub fn logits(&self, hidden: &Tensor, weak: WeakRows) -> Result<Tensor> {

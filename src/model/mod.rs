@@ -3,6 +3,7 @@
 pub mod adapter;
 pub mod config;
 pub mod decoder;
+pub mod encoder;
 pub mod hub;
 mod linear;
 pub mod ops;

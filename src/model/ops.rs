@@ -92,6 +92,7 @@ impl RowOp for Packed {
 #[derive(Clone)]
 pub struct Norm {
     pub weight: Arc<[f32]>,
+    pub bias: Option<Arc<[f32]>>,
     pub epsilon: f32,
     pub centered: bool,
 }
@@ -100,18 +101,26 @@ impl RowOp for Norm {
     const NAME: &'static str = "norm";
 
     fn on_cpu(&self, x: &[f32], _: usize) -> Vec<f32> {
-        vector::normalize(x, &self.weight, self.epsilon, self.centered)
+        vector::normalize(x, &self.weight, self.bias.as_deref(), self.epsilon, self.centered)
     }
 }
 
-#[derive(Clone)]
-pub struct SwiGlu;
+#[derive(Clone, Copy)]
+pub enum Activation {
+    SwiGlu,
+    GeGlu,
+    Gelu,
+}
 
-impl RowOp for SwiGlu {
-    const NAME: &'static str = "swiglu";
+impl RowOp for Activation {
+    const NAME: &'static str = "activation";
 
     fn on_cpu(&self, x: &[f32], width: usize) -> Vec<f32> {
-        vector::swiglu(x, width / 2)
+        match self {
+            Self::SwiGlu => vector::swiglu(x, width / 2),
+            Self::GeGlu => vector::geglu(x, width / 2),
+            Self::Gelu => vector::gelu(x, width),
+        }
     }
 }
 

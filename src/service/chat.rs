@@ -7,12 +7,13 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::Service;
-use super::answer::{Answer, Order};
+use super::answer::{Order, Prepared};
 use super::constraint::{self, ResponseFormat, ToolChoice};
-use super::options::{MAX_TOP_LOGPROBS, Options, within};
+use super::detection::Query;
+use super::options::{MAX_TOP_LOGPROBS, Options, Strings, within};
 use crate::error::{Error, Result, require};
 use crate::text::conversation::Conversation;
-use crate::text::message::{Document, Message, Tool};
+use crate::text::message::{Document, Message, Role, Tool};
 use crate::text::reply::{ReplyShape, Section, THINK_CLOSER, THINK_OPENER};
 
 const MAX_TOOLS: usize = 128;
@@ -26,6 +27,8 @@ pub struct Chat {
     pub contrast_messages: Option<Vec<Message>>,
     /// Passages to answer from. The weak stream is the original model without them.
     pub documents: Option<Vec<Document>>,
+    /// Adds a `detection` to each choice. Its source is `documents`, else the conversation's tool results, else none.
+    pub detect: Option<bool>,
     pub logprobs: Option<bool>,
     #[schema(maximum = 20)]
     pub top_logprobs: Option<usize>,
@@ -38,9 +41,29 @@ pub struct Chat {
     pub chat_template_kwargs: Option<Map<String, Value>>,
 }
 
+impl Chat {
+    fn detection_query(&self, options: &Options) -> Query {
+        let of_role = |role| self.messages.iter().filter(move |message| message.role == role).map(Message::text);
+        let has_text = |passage: &String| !passage.trim().is_empty();
+        let documents: Vec<_> = self.documents.iter().flatten().map(Document::passage).filter(has_text).collect();
+        let passages = if documents.is_empty() { of_role(Role::Tool).filter(has_text).collect() } else { documents };
+        Query {
+            source: (!passages.is_empty()).then_some(Strings::Many(passages)),
+            question: of_role(Role::User).next_back(),
+            cache_salt: options.cache_salt.clone(),
+            ..Query::default()
+        }
+    }
+}
+
 impl Service {
-    /// Queues a chat request, and returns an answer for each choice. It tokenizes, so it may block for a while.
-    pub fn chat(self: &Arc<Self>, chat: Chat, options: &Options) -> Result<Vec<Answer>> {
+    /// Checks and tokenizes a chat request, which may block for a while.
+    pub fn chat(self: &Arc<Self>, chat: Chat, options: &Options) -> Result<Prepared> {
+        let detect = (chat.detect == Some(true)).then(|| chat.detection_query(options));
+        detect.iter().try_for_each(|query| self.examine(query.clone()).map(drop))?;
+        let is_empty =
+            |message: &Message| message.content.is_none() && !matches!(message.role, Role::Assistant | Role::Tool);
+        require!(!chat.messages.iter().any(is_empty), "messages", "a system or user message needs `content`");
         let tools = chat.tools.unwrap_or_default();
         require!(tools.len() <= MAX_TOOLS, "tools", "the limit is {MAX_TOOLS} tools");
         let named_well = |tool: &Tool| (1..=MAX_TOOL_NAME_BYTES).contains(&tool.function.name.len());
@@ -81,9 +104,16 @@ impl Service {
             token_cap: options.token_cap().map(|(_, cap)| cap),
             logprobs: (chat.logprobs == Some(true)).then_some(top_logprobs),
             grammar,
-            shape: Some(ReplyShape { first, format: template.abilities.call_format, tools: callable, single_call }),
+            detect,
+            shape: Some(ReplyShape {
+                first,
+                format: template.abilities.call_format,
+                tools: callable,
+                single_call,
+                forced,
+            }),
         };
-        self.answer(vec![order], options)
+        self.prepare(vec![order], options)
     }
 
     /// Whether the template ended the prompt inside a thought.

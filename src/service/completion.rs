@@ -6,7 +6,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::Service;
-use super::answer::{Answer, Order};
+use super::answer::{Order, Prepared};
 use super::options::{MAX_TOP_LOGPROBS, Options, within};
 use crate::error::{Error, Result, require};
 
@@ -38,8 +38,8 @@ pub enum SinglePrompt {
 }
 
 impl Service {
-    /// Queues a completion request, and returns an answer for each choice of each prompt. It may block for a while.
-    pub fn complete(self: &Arc<Self>, completion: Completion, options: &Options) -> Result<Vec<Answer>> {
+    /// Checks and tokenizes a completion request, which may block for a while.
+    pub fn complete(self: &Arc<Self>, completion: Completion, options: &Options) -> Result<Prepared> {
         let prompts = match completion.prompt {
             Prompt::One(prompt) => vec![prompt],
             Prompt::Batch(prompts) => prompts,
@@ -59,8 +59,8 @@ impl Service {
             };
             let prompts = self.prompter.raw(tokens, options)?;
             let echo = echoes.then(|| text.unwrap_or_else(|| self.tokenizer().spell(&prompts.original)));
-            Ok(Order { prompts, echo, token_cap: Some(token_cap), logprobs, grammar: None, shape: None })
+            Ok(Order { prompts, echo, token_cap: Some(token_cap), logprobs, grammar: None, shape: None, detect: None })
         };
-        self.answer(prompts.into_iter().map(order).collect::<Result<_>>()?, options)
+        self.prepare(prompts.into_iter().map(order).collect::<Result<_>>()?, options)
     }
 }

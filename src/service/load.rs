@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::detection::Detectors;
 use super::options::GenerationDefaults;
 use super::prompt::{Prompter, Reader};
 use super::weak::WeakRecipe;
 use crate::cache::BLOCK_TOKENS;
-use crate::config::ModelSettings;
+use crate::config::{ModelSettings, Quant};
 use crate::engine::Models;
 use crate::kernels::{Isa, pool};
 use crate::model::adapter::{Adapter, peft};
@@ -21,8 +22,36 @@ const LARGEST_DEFAULT_CACHE: usize = 4096 * MIB;
 
 pub struct Loaded {
     pub models: Models,
+    pub detectors: Detectors,
+    pub(super) identity: Identity,
     pub(super) prompter: Prompter,
     pub(super) defaults: GenerationDefaults,
+}
+
+/// Text that differs whenever the networks do, for naming results that are kept.
+#[derive(Debug)]
+pub struct Identity {
+    pub original: String,
+    pub weak: String,
+    pub detector: String,
+}
+
+impl Identity {
+    fn of(settings: &ModelSettings) -> Self {
+        // A folder can be trained over in place, so its files' times count too.
+        let stamp = |name: &Option<String>| {
+            let files = name.iter().flat_map(std::fs::read_dir).flatten().flatten();
+            (name.clone(), files.filter_map(|file| file.metadata().ok()?.modified().ok()).max())
+        };
+        Self {
+            original: format!(
+                "{:?}",
+                (stamp(&Some(settings.model.clone())), stamp(&settings.adapter), settings.quant == Quant::None)
+            ),
+            weak: format!("{:?}", (stamp(&settings.weak_model), stamp(&settings.weak_adapter), &settings.weak_prompt)),
+            detector: format!("{:?}", (stamp(&settings.detector), settings.detector_layout)),
+        }
+    }
 }
 
 /// A checkpoint whose small files have been read. Faults in those show before any weights are packed.
@@ -68,6 +97,7 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     }
     let defaults = GenerationDefaults::load(&original.folder, &reader, vocabulary)?;
 
+    let detectors = Detectors::load(settings)?;
     let weak_adapter = original.adapter(settings.weak_adapter.as_deref().filter(|_| weak.is_none()))?;
     let mut networks = vec![(original.decoder(settings.adapter.as_deref(), settings)?, weak_adapter)];
     if let Some(weak) = &weak {
@@ -106,7 +136,8 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     let original = models.next().context("there is always an original")??;
     let models = Models { original, checkpoint: models.next().transpose()?, blocks, vocabulary };
     let checkpoint = weak_reader.filter(|reader| !reader.template.is_stand_in());
-    Ok(Loaded { models, prompter: Prompter { original: reader, checkpoint, recipe, context, vocabulary }, defaults })
+    let prompter = Prompter { original: reader, checkpoint, recipe, context, vocabulary };
+    Ok(Loaded { models, detectors, identity: Identity::of(settings), prompter, defaults })
 }
 
 fn default_cache_bytes() -> usize {

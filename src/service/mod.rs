@@ -4,6 +4,8 @@ pub mod answer;
 pub mod chat;
 pub mod completion;
 mod constraint;
+pub mod detection;
+pub mod labelled;
 mod load;
 pub mod options;
 mod prompt;
@@ -11,13 +13,17 @@ mod weak;
 
 use std::sync::{Arc, OnceLock};
 
-pub use load::{Loaded, load};
+pub use load::{Identity, Loaded, load};
 
+use self::detection::Detectors;
 use self::options::GenerationDefaults;
 use self::prompt::Prompter;
 use crate::config::ModelSettings;
+use crate::decode::evidence::Evidence;
 use crate::decode::grammar::GrammarCompiler;
-use crate::engine::{BatchLimits, Engine};
+use crate::engine::job::{Event, Job};
+use crate::engine::{Admission, BatchLimits, Engine};
+use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::text::tokenizer::Tokenizer;
 
@@ -25,7 +31,9 @@ pub struct Service {
     pub name: String,
     pub engine: Engine,
     pub metrics: Arc<Metrics>,
+    pub identity: Identity,
     prompter: Prompter,
+    detectors: Detectors,
     defaults: GenerationDefaults,
     /// Built for the first request that needs it, which keeps start-up short.
     grammars: OnceLock<anyhow::Result<GrammarCompiler>>,
@@ -33,7 +41,7 @@ pub struct Service {
 
 impl Service {
     pub fn start(loaded: Loaded, settings: &ModelSettings, metrics: Metrics) -> anyhow::Result<Arc<Self>> {
-        let Loaded { models, prompter, defaults } = loaded;
+        let Loaded { models, detectors, identity, prompter, defaults } = loaded;
         let metrics = Arc::new(metrics);
         let limits = BatchLimits {
             tokens: settings.max_batch_tokens.get(),
@@ -45,6 +53,8 @@ impl Service {
             name: settings.model.clone(),
             engine,
             metrics,
+            identity,
+            detectors,
             prompter,
             defaults,
             grammars: OnceLock::new(),
@@ -55,8 +65,39 @@ impl Service {
         &self.prompter.original.tokenizer
     }
 
+    /// The server's weak model, in words.
+    pub fn weak_name(&self) -> &str {
+        &self.prompter.recipe.name
+    }
+
+    /// The evidence for each job's given tokens, and how many prompt tokens were cached.
+    async fn score(&self, jobs: Vec<Job>, admission: Admission) -> Result<(Vec<Vec<Evidence>>, usize)> {
+        let lengths: Vec<_> = jobs.iter().map(|job| job.given.len()).collect();
+        let (mut all, mut cached) = (Vec::new(), 0);
+        for (mut events, length) in self.engine.submit(jobs, admission).await?.into_iter().zip(lengths) {
+            let mut scored = Vec::with_capacity(length);
+            while scored.len() < length {
+                match events.next().await {
+                    Event::Started { cached_tokens } => cached += cached_tokens,
+                    Event::Scored(evidence) => scored.push(evidence),
+                    Event::Generated(_) => unreachable!("these jobs only score"),
+                    Event::Failed(error) => return Err(error),
+                }
+            }
+            all.push(scored);
+        }
+        Ok((all, cached))
+    }
+
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
         self.prompter.context
     }
+}
+
+/// Runs work whose cost grows with its input away from the async threads, where it would hold up the probes.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| Error::internal("a request panicked; the server's log has the cause"))?
 }

@@ -159,10 +159,10 @@ impl Options {
         );
         Ok(stops.into_iter().filter(|stop| !stop.is_empty()).collect())
     }
+}
 
-    pub(super) fn salt(&self) -> Result<String> {
-        let salt = self.cache_salt.clone().unwrap_or_default();
-        require!(salt.len() <= MAX_SALT_BYTES, "cache_salt", "the limit is {MAX_SALT_BYTES} bytes");
-        Ok(salt)
-    }
+pub(super) fn checked_salt(salt: Option<String>) -> Result<String> {
+    let salt = salt.unwrap_or_default();
+    require!(salt.len() <= MAX_SALT_BYTES, "cache_salt", "the limit is {MAX_SALT_BYTES} bytes");
+    Ok(salt)
 }

@@ -23,6 +23,7 @@ pub struct WeakRecipe {
     pub source: WeakSource,
     pub prompt: Option<String>,
     pub label: String,
+    pub name: String,
     alpha: Option<Fraction>,
     beta: Option<Beta>,
 }
@@ -38,7 +39,16 @@ impl WeakRecipe {
         let prompt = settings.weak_prompt.clone().or(built_in);
         let parts = [("model", &settings.weak_model), ("adapter", &settings.weak_adapter), ("prompt", &prompt)];
         let label: Vec<_> = parts.iter().filter(|(_, part)| part.is_some()).map(|(name, _)| *name).collect();
-        Self { source, label: label.join("+"), prompt, alpha: settings.contrast_alpha, beta: settings.contrast_beta }
+        let name: Vec<_> =
+            parts.iter().filter_map(|(name, part)| Some(format!("{name}: {}", part.as_ref()?))).collect();
+        Self {
+            source,
+            label: label.join("+"),
+            name: name.join("; "),
+            prompt,
+            alpha: settings.contrast_alpha,
+            beta: settings.contrast_beta,
+        }
     }
 
     pub fn label(&self, kind: WeakKind) -> &str {

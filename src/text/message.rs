@@ -34,7 +34,7 @@ impl Message {
         match &self.content {
             None => String::new(),
             Some(Content::Text(text)) => text.clone(),
-            Some(Content::Parts(parts)) => parts.iter().map(|TextPart::Text { text }| text.as_str()).collect(),
+            Some(Content::Parts(parts)) => parts.iter().map(|part| part.text.as_str()).collect(),
         }
     }
 
@@ -59,9 +59,16 @@ pub enum Content {
 }
 
 #[derive(Clone, Debug, Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "lowercase")]
-pub enum TextPart {
-    Text { text: String },
+pub struct TextPart {
+    #[serde(rename = "type")]
+    pub kind: PartKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PartKind {
+    Text,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -75,6 +75,8 @@ pub struct ReplyShape {
     /// The tools that may be called. With none, a call is only text.
     pub tools: Arc<[String]>,
     pub single_call: bool,
+    /// The reply can only be a call, so one that is cut short is not content.
+    pub forced: bool,
 }
 
 pub struct ReplyParser {
@@ -159,7 +161,9 @@ impl ReplyParser {
             }
             Section::Content => {
                 let (content, after) = self.scan(text, may_call.then(|| format.opener()), last);
-                self.add_content(content);
+                if !self.shape.forced {
+                    self.add_content(content);
+                }
                 self.enter(Section::Call, after)
             }
             Section::Call | Section::BareCall => {
@@ -206,6 +210,9 @@ impl ReplyParser {
         let body = std::mem::take(&mut self.pending);
         let Some(calls) = parse_calls(&body).filter(|calls| calls.iter().all(|c| self.shape.tools.contains(&c.name)))
         else {
+            if self.shape.forced {
+                return;
+            }
             let opener = if self.section == Section::Call { self.shape.format.opener() } else { "" };
             return self.add_content([opener, &body, if closed { HERMES_CLOSER } else { "" }].concat());
         };
@@ -246,7 +253,8 @@ mod tests {
     fn parse(format: CallFormat, reply: &str) -> (String, String, Vec<String>) {
         let characters: Vec<char> = reply.chars().collect();
         let in_pieces = |size: usize| {
-            let shape = ReplyShape { first: Section::Start, format, tools: ["f".into()].into(), single_call: false };
+            let shape =
+                ReplyShape { first: Section::Start, format, tools: ["f".into()].into(), ..ReplyShape::default() };
             let mut parser = ReplyParser::new(shape);
             let mut parts: Vec<_> =
                 characters.chunks(size).flat_map(|c| parser.push(&String::from_iter(c), false)).collect();

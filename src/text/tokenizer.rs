@@ -7,7 +7,7 @@ use std::path::Path;
 
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result, anyhow, bail};
-use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 /// Written into a control token's spelling so that it is not recognised, and removed before the text is split.
 /// Unicode reserves this noncharacter for such internal use.
@@ -114,6 +114,22 @@ impl Tokenizer {
         let restore = |at: usize| at - inserted.partition_point(|&place| place < at) * BREAK.len_utf8();
         let offsets = encoding.get_offsets().iter().map(|&(start, end)| restore(start)..restore(end));
         Ok((encoding.get_ids().to_vec(), offsets.collect()))
+    }
+
+    /// Two sequences with the control tokens that go around a pair, and where the second starts.
+    pub fn frame_pair(&self, first: &[u32], second: &[u32]) -> Result<(Vec<u32>, usize)> {
+        const STAND_INS: [u32; 2] = [u32::MAX - 1, u32::MAX];
+        let [one, two] = STAND_INS.map(|id| Encoding::from_tokens(vec![Token::new(id, "x".into(), (0, 1))], 0));
+        let (mut ids, mut start) = (Vec::new(), 0);
+        for &id in self.add_framing(one, Some(two))?.get_ids() {
+            if id == STAND_INS[1] {
+                start = ids.len();
+            }
+            ids.extend(
+                STAND_INS.iter().position(|&stand_in| stand_in == id).map_or(&[id][..], |which| [first, second][which]),
+            );
+        }
+        Ok((ids, start))
     }
 
     fn add_framing(&self, first: Encoding, second: Option<Encoding>) -> Result<Encoding> {

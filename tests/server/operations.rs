@@ -139,6 +139,7 @@ fn slow_and_large_requests_are_refused_by_name() {
     assert!(!answer(&head).contains("200"), "the connection is closed");
     assert_holds(&answer(&format!("{head}Content-Length: 9\r\n\r\n{{")), "idle_timeout");
     assert_holds(&answer(&format!("{head}Content-Length: 2000000\r\n\r\n")), "max_body_mb");
+    server.send("POST", CHAT, &[], &"a".repeat(20 << 20)).assert_error(413, "max_body_mb");
     let chunk = "a".repeat((1 << 20) + 1);
     assert_holds(
         &answer(&format!("{head}Transfer-Encoding: chunked\r\n\r\n{:x}\r\n{chunk}\r\n", chunk.len())),

@@ -28,6 +28,11 @@ fn with_tools(changes: Value) -> Value {
     with(&question(json!({"tools": [tool("weather"), tool("tides")], "max_tokens": 200})), changes)
 }
 
+/// Tools take many tokens of a tiny vocabulary.
+fn roomy(model: &str) -> tempfile::TempDir {
+    edited(model, "config.json", json!({"max_position_embeddings": 4096}))
+}
+
 fn format_of(schema: Value) -> Value {
     json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
 }
@@ -65,7 +70,8 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
 #[test]
 fn a_forced_call_is_valid_and_can_be_sent_back() {
     for model in FAMILIES {
-        let server = Server::start(&["--model", model, "--weak-prompt", "Lie."]);
+        let folder = roomy(model);
+        let server = Server::start(&["--model", path(&folder)]);
         for choice in [json!("required"), json!({"type": "function", "function": {"name": "tides"}})] {
             let request = with_tools(json!({"tool_choice": choice}));
             let whole = server.chat(&request)["choices"][0].clone();
@@ -82,6 +88,9 @@ fn a_forced_call_is_valid_and_can_be_sent_back() {
             );
             assert_eq!(joined(&choices, "/delta/tool_calls/0/function/arguments"), call["function"]["arguments"]);
             assert_eq!(joined(&choices, "/finish_reason"), "tool_calls");
+
+            let cut = server.chat(&with(&request, json!({"max_tokens": 9})))["choices"][0].clone();
+            assert_eq!((text(&cut["finish_reason"]), text(&cut["message"]["content"])), ("length", ""));
 
             let result = json!({"role": "tool", "tool_call_id": call["id"], "content": "Rain."});
             server.chat(&with_tools(
@@ -101,7 +110,7 @@ fn each_family_s_own_calls_are_recognised() {
         ("models/mistral", format!("[TOOL_CALLS][{call}, {call}]</s>"), 2),
         ("models/llama3", format!("<|python_tag|>{}<|eot_id|>", call.replace("arguments", "parameters")), 1),
     ] {
-        let rig = Rig::replying(model, &reply);
+        let rig = Rig::replying(path(&roomy(model)), &reply);
         let calls = |changes| rig.chat(&with_tools(changes))["choices"][0]["message"]["tool_calls"].clone();
         let functions: Vec<_> = items(&calls(json!({}))).iter().map(|call| call["function"].clone()).collect();
         assert_eq!(functions, vec![json!({"name": "tides", "arguments": "{\"days\": 1}"}); count], "{model}");

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::{ContrastReport, End, FinishReason, Order, TokenCounts, TokenReport, Update};
 use crate::decode::evidence::Evidence;
+use crate::engine::Admission;
 use crate::engine::Events;
 use crate::engine::job::{Ending, Event, Generated};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::service::Service;
+use crate::service::detection::Query;
 use crate::text::reply::{Part, ReplyParser};
 use crate::text::stream::TextStream;
 
@@ -25,6 +27,8 @@ pub struct Answer {
     /// Tokens whose text is held back, since it may yet turn out to be a stop string.
     held: VecDeque<TokenReport>,
     echo: Option<Echo>,
+    /// Gathers the answer's text.
+    detect: Option<Query>,
     usage: TokenCounts,
     contrast: Option<ContrastReport>,
     /// For the metrics, once it has ended.
@@ -85,6 +89,7 @@ impl Answer {
             has_logprobs: order.logprobs.is_some(),
             echoed: order.echo.as_ref().map_or(0, |text| text.chars().count()),
             held: VecDeque::new(),
+            detect: order.detect.clone(),
             echo: order.echo.as_ref().map(|text| Echo::new(service, text, order)),
             usage: TokenCounts {
                 prompt: if first { order.prompts.original.len() } else { 0 },
@@ -102,7 +107,7 @@ impl Answer {
                 update.end = is_all.then(|| self.end(FinishReason::Length));
                 return Some(Ok(update));
             }
-            match self.events.recv().await.unwrap_or_else(|| Event::Failed(Error::internal("the engine has stopped"))) {
+            match self.events.next().await {
                 Event::Started { cached_tokens } => self.usage.cached = cached_tokens.min(self.usage.prompt),
                 Event::Scored(evidence) => {
                     let (token, echo) = (evidence.token, self.echo.as_mut().expect("only an echo is scored"));
@@ -111,7 +116,7 @@ impl Answer {
                 Event::Generated(generated) => {
                     let update = self.take(generated);
                     if update.end.is_some() || !update.parts.is_empty() || !update.tokens.is_empty() {
-                        return Some(Ok(update));
+                        return Some(self.with_detection(update).await);
                     }
                 }
                 Event::Failed(error) => {
@@ -131,6 +136,17 @@ impl Answer {
         }
         let end = whole.end.take().expect("an answer ends or fails");
         Ok((whole, end))
+    }
+
+    async fn with_detection(&mut self, mut update: Update) -> Result<Update> {
+        self.detect.iter_mut().for_each(|query| query.text += &update.content());
+        if let Some(end) = &mut update.end
+            && let Some(query) = self.detect.take()
+        {
+            // The request was admitted once, and its answer is not thrown away for a full queue now.
+            end.detection = Some(self.service.detect(query, Admission::Wait).await?);
+        }
+        Ok(update)
     }
 
     fn take(&mut self, Generated { token, changed, evidence, ending }: Generated) -> Update {
@@ -166,11 +182,17 @@ impl Answer {
             FinishReason::Length => "length",
             FinishReason::ToolCalls => "tool_calls",
         });
-        End { reason, usage: self.usage, has_logprobs: self.has_logprobs, contrast: self.contrast.take() }
+        End {
+            reason,
+            usage: self.usage,
+            has_logprobs: self.has_logprobs,
+            contrast: self.contrast.take(),
+            detection: None,
+        }
     }
 
     fn finish(&mut self, outcome: &'static str) {
-        self.events.close();
+        self.events.cancel();
         if self.outcome.replace(outcome).is_none() {
             self.service.metrics.finished.with_label_values(&[outcome]).inc();
         }

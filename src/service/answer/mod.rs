@@ -9,11 +9,13 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Service;
-use super::options::Options;
+use super::detection::{Detection, Query};
+use super::options::{Options, checked_salt};
 use super::prompt::Prompts;
 use crate::decode::Chooser;
 use crate::decode::evidence::Evidence;
 use crate::decode::grammar::Grammar;
+use crate::engine::Admission;
 use crate::engine::job::{Generation, Job};
 use crate::error::{Error, Result, require};
 use crate::text::reply::{Part, ReplyShape};
@@ -28,6 +30,8 @@ pub(super) struct Order {
     pub grammar: Option<Grammar>,
     /// For a chat reply. Without it, the answer is raw text.
     pub shape: Option<ReplyShape>,
+    /// The check to run on the finished answer, less its text.
+    pub detect: Option<Query>,
 }
 
 /// A piece of an answer. An unstreamed answer is the sum of its pieces.
@@ -55,6 +59,7 @@ pub struct End {
     pub usage: TokenCounts,
     pub has_logprobs: bool,
     pub contrast: Option<ContrastReport>,
+    pub detection: Option<Detection>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,13 +101,31 @@ impl Update {
     }
 }
 
+/// A request that has been checked and tokenized.
+pub struct Prepared {
+    service: Arc<Service>,
+    jobs: Vec<Job>,
+    orders: Vec<Order>,
+    stops: Vec<String>,
+}
+
+impl Prepared {
+    /// Queues it, and returns an answer for each choice of each prompt.
+    pub async fn start(self, admission: Admission) -> Result<Vec<Answer>> {
+        let Self { service, jobs, orders, stops } = self;
+        let choices = jobs.len() / orders.len();
+        let answer = |(job, events)| Answer::new(&service, events, &orders[job / choices], &stops, job % choices == 0);
+        Ok(service.engine.submit(jobs, admission).await?.into_iter().enumerate().map(answer).collect())
+    }
+}
+
 impl Service {
-    pub(super) fn answer(self: &Arc<Self>, orders: Vec<Order>, options: &Options) -> Result<Vec<Answer>> {
+    pub(super) fn prepare(self: &Arc<Self>, orders: Vec<Order>, options: &Options) -> Result<Prepared> {
         let choices = options.choices()?;
         self.require_capacity(orders.len() * choices, "n")?;
         let sampling = options.sampling(&self.defaults)?;
         let adjustments = options.adjustments(&self.defaults, self.prompter.vocabulary)?;
-        let (stops, cache_salt) = (options.stops()?, options.salt()?);
+        let (stops, cache_salt) = (options.stops()?, checked_salt(options.cache_salt.clone())?);
         let seed = options.seed.map_or_else(rand::random, |seed| seed as u64);
 
         let mut jobs = Vec::new();
@@ -132,10 +155,7 @@ impl Service {
                 jobs.push(Job { prompt, weak, given, generation, top_logprobs, cache_salt: cache_salt.clone() });
             }
         }
-        let events = self.engine.submit(jobs)?.into_iter().enumerate();
-        Ok(events
-            .map(|(job, events)| Answer::new(self, events, &orders[job / choices], &stops, job % choices == 0))
-            .collect())
+        Ok(Prepared { service: self.clone(), jobs, orders, stops })
     }
 
     /// More sequences than the batch and queue hold could never be admitted, however long the client retried.

@@ -7,9 +7,9 @@ mod rig;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub use client::{Client, Reply};
+pub use client::Client;
 pub use process::{Server, icd, refusal};
-pub use rig::{Gate, Rig};
+pub use rig::Rig;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

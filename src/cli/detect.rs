@@ -1,0 +1,157 @@
+//! `icd detect`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgMatches, Args};
+use serde_json::{Map, Value, json};
+
+use super::ModelFlags;
+use super::batch::{map_rows, progress, run_in_order};
+use crate::config::Fraction;
+use crate::detect::OffsetUnit;
+use crate::engine::Admission;
+use crate::error::Error;
+use crate::files::{ResumableLines, fingerprint, require_writable};
+use crate::rows::{self, Row};
+use crate::service::Service;
+use crate::service::detection::{Detection, Query};
+use crate::service::options::Strings;
+
+const TEXT_COLUMNS: [&str; 2] = ["text", "answer"];
+
+#[derive(Args)]
+pub struct Detect {
+    /// JSONL or CSV rows with `text`, and optionally `source` and `question`
+    #[arg(required_unless_present = "text")]
+    file: Option<PathBuf>,
+    /// Write the labelled rows here, not to stdout. Run the same command again to resume after an interrupt
+    #[arg(long, short, value_name = "FILE", conflicts_with = "text")]
+    out: Option<PathBuf>,
+    /// Check this one text. A terminal shows its spans in colour
+    #[arg(long, conflicts_with = "file")]
+    text: Option<String>,
+    /// What --text should keep to; may be repeated
+    #[arg(long, requires = "text", conflicts_with = "file")]
+    source: Vec<String>,
+    /// What --text answers
+    #[arg(long, requires = "text", conflicts_with = "file")]
+    question: Option<String>,
+    /// Flag tokens that score this much [default: the method's own]
+    #[arg(long, value_name = "0..1")]
+    threshold: Option<Fraction>,
+    /// Add every token's score to each row
+    #[arg(long)]
+    tokens: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Detect {
+    pub fn run(self, matches: &ArgMatches) -> Result<()> {
+        match &self.file {
+            Some(file) => self.label_file(file, matches),
+            None => self.show_text(matches),
+        }
+    }
+
+    fn show_text(&self, matches: &ArgMatches) -> Result<()> {
+        let (text, in_colour) = (self.text.clone().unwrap_or_default(), console::colors_enabled());
+        let query = Query {
+            text: text.clone(),
+            source: (!self.source.is_empty()).then(|| Strings::Many(self.source.clone())),
+            question: self.question.clone(),
+            threshold: self.threshold,
+            offsets: in_colour.then_some(OffsetUnit::Utf8),
+            ..Query::default()
+        };
+        let service = self.model.start_service(matches, None)?;
+        let detection = map_rows(&[query], |query| service.detect(query.clone(), Admission::Wait))?.remove(0);
+        if !in_colour {
+            return Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(&detection)?)?);
+        }
+        // The text must not be able to steer the terminal.
+        let printable = |text: &str| text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
+        let mut shown = 0;
+        for span in &detection.findings.spans {
+            print!(
+                "{}{}",
+                printable(&text[shown..span.start]),
+                console::style(printable(&span.text)).red().bold().underlined()
+            );
+            shown = span.end;
+        }
+        println!("{}\n", printable(&text[shown..]));
+        detection.findings.spans.iter().for_each(|span| println!("  {:.2}  {}", span.score, printable(&span.text)));
+        println!("{} flagged at the threshold {}", detection.findings.spans.len(), detection.findings.threshold);
+        Ok(())
+    }
+
+    fn label_file(&self, file: &Path, matches: &ArgMatches) -> Result<()> {
+        let total = rows::read(file, &TEXT_COLUMNS)?.count();
+        ensure!(total > 0, "{} has no rows", file.display());
+        self.out.iter().try_for_each(|out| require_writable(out))?;
+        let service = self.model.start_service(matches, None)?;
+        let run = fingerprint(
+            file,
+            &format!("{:?}", (&service.identity, service.calibration(), self.threshold, self.tokens)),
+        )?;
+        let mut out = self.out.as_deref().map(|out| ResumableLines::open(out, &run)).transpose()?;
+        let is_failure =
+            |line: &String| serde_json::from_str::<Value>(line).is_ok_and(|row| row["hallucinated"].is_null());
+        let (mut done, mut failures) = (0, 0);
+        for line in out.as_ref().map(ResumableLines::lines).transpose()?.into_iter().flatten() {
+            (done, failures) = (done + 1, failures + usize::from(is_failure(&line?)));
+        }
+
+        let bar = progress(total).with_position(done as u64);
+        let tasks = rows::read(file, &TEXT_COLUMNS)?.skip(done).map(|row| self.label(&service, row));
+        run_in_order(tasks, &bar, |(row, outcome)| {
+            let mut fields = row.fields.unwrap_or_default();
+            match outcome {
+                Ok(Detection { method, mut findings, .. }) => {
+                    findings.tokens.take_if(|_| !self.tokens);
+                    fields.insert("method".into(), json!(method));
+                    fields.extend(serde_json::from_str::<Map<_, _>>(&serde_json::to_string(&findings)?)?);
+                }
+                Err(error) if matches!(error.downcast_ref(), Some(Error::Internal(_))) => return Err(error),
+                Err(error) => {
+                    bar.suspend(|| eprintln!("{}: {error:#}", file.display()));
+                    fields
+                        .extend([("hallucinated".into(), Value::Null), ("error".into(), format!("{error:#}").into())]);
+                    failures += 1;
+                }
+            }
+            let line = Value::Object(fields).to_string();
+            match &mut out {
+                Some(out) => out.push(&line),
+                None => Ok(bar.suspend(|| writeln!(std::io::stdout(), "{line}"))?),
+            }
+        })?;
+        out.map(ResumableLines::finish).transpose()?;
+        ensure!(failures == 0, "{failures} of {total} rows could not be read; each has an `error` in the output");
+        Ok(())
+    }
+
+    async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<Detection>) {
+        let detect = async {
+            let RowQuery { text, source, question } = row.parse(&["contexts"])?;
+            let query = Query { text, source, question, threshold: self.threshold, ..Query::default() };
+            service.detect(query, Admission::Wait).await.with_context(|| format!("line {}", row.line))
+        };
+        let outcome = detect.await;
+        (row, outcome)
+    }
+}
+
+/// Only these fields are read, so that an output file can be labelled again.
+#[derive(serde::Deserialize)]
+struct RowQuery {
+    #[serde(alias = "answer")]
+    text: String,
+    #[serde(alias = "contexts", alias = "context")]
+    source: Option<Strings>,
+    question: Option<String>,
+}

@@ -1,0 +1,61 @@
+//! From evidence or a classifier to token scores, and from those to spans.
+
+pub mod calibration;
+pub mod classifier;
+pub mod features;
+mod findings;
+mod support;
+mod words;
+
+use std::ops::Range;
+
+pub use findings::{Findings, OffsetUnit, Span, Token};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::decode::evidence::Belief;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    Grounded,
+    ClosedBook,
+    Classifier,
+}
+
+/// What two streams thought of one token of the text.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub bytes: Range<usize>,
+    /// The original model, reading the source if there is one.
+    pub informed: Belief,
+    /// The original without the source or, if there is none, the weak model.
+    pub other: Belief,
+}
+
+/// A stretch of the text, in bytes, and the probability that it is hallucinated.
+pub type Scored = (Range<usize>, f32);
+
+/// Covers `0..len` with the fewest even windows of at most `size`, each sharing `overlap` with the one before.
+pub fn windows(len: usize, size: usize, overlap: usize) -> Vec<Range<usize>> {
+    let fresh = len.saturating_sub(overlap);
+    let count = fresh.div_ceil(size - overlap).max(1);
+    (0..count).map(|n| n * fresh / count..len.min((n + 1) * fresh / count + overlap)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(256))]
+
+        #[test]
+        fn windows_cover_everything_and_fit(len in 0..500usize, size in 1..100usize, share in 2..9usize) {
+            let windows = super::windows(len, size, size / share);
+            prop_assert_eq!((windows[0].start, windows[windows.len() - 1].end), (0, len));
+            prop_assert!(windows.iter().all(|window| window.len() <= size));
+            prop_assert!(windows.windows(2).all(|pair| pair[0].end == pair[1].start + size / share));
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Benchmarks of quality.
+
+pub mod detect;
+pub mod statistics;

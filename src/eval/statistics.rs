@@ -1,0 +1,105 @@
+//! Intervals, and scores of a classifier.
+
+use std::fmt;
+
+use rand::{Rng, SeedableRng};
+use serde::Serialize;
+
+use crate::kernels::pool;
+
+const RESAMPLES: u64 = 1000;
+
+/// A figure and its 95% interval.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Estimate {
+    pub value: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{:.1} [{:.1}, {:.1}]", 100.0 * self.value, 100.0 * self.low, 100.0 * self.high))
+    }
+}
+
+/// A percentile bootstrap over `units` that are independent of each other. `measure` is given how many times each
+/// unit was drawn, and may return NaN where a figure is undefined.
+pub fn bootstrap<const N: usize>(units: usize, measure: impl Fn(&[f64]) -> [f64; N] + Sync) -> [Estimate; N] {
+    let resampled = pool::map((0..RESAMPLES).collect(), |seed| {
+        let (mut rng, mut draws) = (rand_chacha::ChaCha8Rng::seed_from_u64(seed), vec![0.0; units]);
+        (0..units).for_each(|_| draws[rng.random_range(0..units)] += 1.0);
+        measure(&draws)
+    });
+    let values = measure(&vec![1.0; units]);
+    std::array::from_fn(|figure| {
+        let mut sorted: Vec<f64> =
+            resampled.iter().map(|figures| figures[figure]).filter(|value| !value.is_nan()).collect();
+        sorted.sort_by(f64::total_cmp);
+        let at = |share: f64| sorted.get((share * sorted.len() as f64) as usize).copied().unwrap_or(f64::NAN);
+        Estimate { value: values[figure], low: at(0.025), high: at(0.975) }
+    })
+}
+
+/// Weighted counts, by whether a thing was flagged and whether it should have been.
+#[derive(Clone, Copy, Default)]
+pub struct Confusion([[f64; 2]; 2]);
+
+impl Confusion {
+    pub fn add(&mut self, flagged: bool, positive: bool, weight: f64) {
+        self.0[usize::from(flagged)][usize::from(positive)] += weight;
+    }
+
+    pub fn precision(self) -> f64 {
+        self.0[1][1] / (self.0[1][1] + self.0[1][0])
+    }
+
+    pub fn recall(self) -> f64 {
+        self.0[1][1] / (self.0[1][1] + self.0[0][1])
+    }
+
+    pub fn f1(self) -> f64 {
+        2.0 * self.0[1][1] / (2.0 * self.0[1][1] + self.0[1][0] + self.0[0][1])
+    }
+
+    /// The same counts, with the negative class as the one of interest.
+    pub fn flipped(self) -> Self {
+        let [[right_pass, miss], [false_alarm, hit]] = self.0;
+        Self([[hit, false_alarm], [miss, right_pass]])
+    }
+
+    pub fn flagging_everything(self) -> Self {
+        Self([[0.0; 2], [0, 1].map(|positive| self.0[0][positive] + self.0[1][positive])])
+    }
+}
+
+/// The chance that a positive outscores a negative, for `(score, positive, weight)` in rising order of score.
+pub fn auroc(sorted: &[(f32, bool, f64)]) -> f64 {
+    let (mut wins, mut positives, mut negatives) = (0.0, 0.0, 0.0);
+    for tied in sorted.chunk_by(|a, b| a.0 == b.0) {
+        let weight_of = |class: bool| tied.iter().filter(|item| item.1 == class).map(|item| item.2).sum::<f64>();
+        let (tied_positives, tied_negatives) = (weight_of(true), weight_of(false));
+        wins += tied_positives * (negatives + tied_negatives / 2.0);
+        (positives, negatives) = (positives + tied_positives, negatives + tied_negatives);
+    }
+    wins / (positives * negatives)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scores_match_worked_examples() {
+        assert_eq!(auroc(&[(0.1, false, 1.0), (0.4, true, 1.0), (0.4, false, 1.0), (0.8, true, 1.0)]), 0.875);
+        let counts = Confusion([[5.0, 1.0], [3.0, 1.0]]);
+        assert_eq!([counts.precision(), counts.recall(), counts.f1()], [0.25, 0.5, 1.0 / 3.0]);
+        assert_eq!([counts.flipped().f1(), counts.flagging_everything().f1()], [10.0 / 14.0, 4.0 / 12.0]);
+    }
+
+    #[test]
+    fn the_interval_of_a_share_matches_the_normal_one() {
+        let [share] = bootstrap(400, |draws| [draws[..200].iter().sum::<f64>() / 400.0]);
+        assert!(share.value == 0.5 && (share.low - 0.451).abs() < 0.01 && (share.high - 0.549).abs() < 0.01, "{share}");
+    }
+}

@@ -1,0 +1,60 @@
+//! Texts with their hallucinated spans marked, for fitting and for evaluation.
+
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::detection::Query;
+use super::options::Strings;
+use crate::rows;
+
+#[derive(Clone, Deserialize)]
+pub struct LabelledRow {
+    group: Option<Value>,
+    pub source: Option<Strings>,
+    question: Option<String>,
+    pub text: String,
+    /// In code points. An empty cell of a CSV is no span.
+    #[serde(default)]
+    pub spans: Vec<Range<usize>>,
+}
+
+impl LabelledRow {
+    pub fn read_all(path: &Path, limit: Option<usize>) -> Result<Vec<Self>> {
+        let rows = rows::read_all(path, &["text"], &["spans"], limit, |row: &Self| {
+            let len = row.text.chars().count();
+            let outside = row.spans.iter().find(|span| span.start > span.end || span.end > len);
+            outside.map_or(Ok(()), |span| {
+                Err(anyhow::anyhow!("the span {span:?} is outside the text's {len} code points"))
+            })
+        })?;
+        ensure!(rows.iter().any(|row| !row.spans.is_empty()), "no row of {} has any `spans`", path.display());
+        Ok(rows)
+    }
+
+    pub fn query(&self) -> Query {
+        Query {
+            text: self.text.clone(),
+            source: self.source.clone(),
+            question: self.question.clone(),
+            ..Query::default()
+        }
+    }
+
+    pub fn group(&self) -> String {
+        self.group.as_ref().map_or("all".into(), |group| group.as_str().map_or_else(|| group.to_string(), Into::into))
+    }
+
+    /// What it is about. Rows with one subject are not independent.
+    pub fn subject(&self) -> String {
+        let source = self.source.clone().map(|source| source.into_vec().concat());
+        source.or(self.question.clone()).unwrap_or_else(|| self.text.clone())
+    }
+
+    pub fn is_hallucinated(&self, code_points: &Range<usize>) -> bool {
+        self.spans.iter().any(|span| span.start < code_points.end && code_points.start < span.end)
+    }
+}

@@ -1,0 +1,3 @@
+//! Fitting and training.
+
+pub mod calibrate;
