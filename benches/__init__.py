@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks. Run each from the repository's root, as `python -m benches.NAME --help`."""
