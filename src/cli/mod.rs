@@ -4,6 +4,8 @@ mod batch;
 mod detect;
 mod detector;
 mod eval;
+mod fabricate;
+mod induce;
 mod serve;
 
 use std::io::IsTerminal;
@@ -28,6 +30,10 @@ enum Command {
     Serve(serve::Serve),
     /// Mark the hallucinated spans in one text, or in each row of a file
     Detect(detect::Detect),
+    /// Make false answers to train a weak model on
+    Fabricate(fabricate::Fabricate),
+    /// Train a weak adapter on false answers
+    Induce(induce::Induce),
     /// Fit a detector
     #[command(subcommand)]
     Detector(detector::Detector),
@@ -60,6 +66,8 @@ pub fn run() -> Result<()> {
         Command::Serve(command) => command.run(innermost),
         Command::Detect(command) => command.run(innermost),
         Command::Detector(detector::Detector::Calibrate(command)) => command.run(innermost),
+        Command::Fabricate(command) => command.run(innermost),
+        Command::Induce(command) => command.run(innermost),
         Command::Eval(command) => command.run(innermost),
     }
 }

@@ -13,15 +13,17 @@ use crate::kernels::vector;
 pub struct Contrast {
     pub alpha: f32,
     pub beta: f32,
+    /// Swaps the two models in the score, but not in the cut, so that text stays fluent and turns false.
+    pub reversed: bool,
 }
 
 impl Contrast {
     pub const fn new(alpha: f32, beta: f32) -> Self {
-        Self { alpha, beta }
+        Self { alpha, beta, reversed: false }
     }
 
-    fn score(self, original: f32, weak: f32) -> f32 {
-        self.beta * original - weak
+    pub fn score(self, original: f32, weak: f32) -> f32 {
+        if self.reversed { self.beta * weak - original } else { self.beta * original - weak }
     }
 }
 
@@ -115,7 +117,7 @@ mod tests {
 
             let plausible = Plausible::cut(&original, Some(&added), alpha);
             let weak = gather(&weak, plausible.tokens());
-            let scores = plausible.score(Some((Contrast { alpha, beta }, &weak)));
+            let scores = plausible.score(Some((Contrast::new(alpha, beta), &weak)));
             prop_assert_eq!(scores.tokens.iter().map(|&x| x as usize).collect::<Vec<_>>(), set);
             prop_assert!(log_softmax(&widen(&scores.values)).iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3));
         }

@@ -22,6 +22,8 @@ pub struct Evidence {
     pub token: u32,
     /// Under the contrasted distribution, before temperature.
     pub logprob: f32,
+    /// The same at each of the job's other betas.
+    pub by_beta: Vec<f32>,
     pub original: Belief,
     pub weak: Option<Belief>,
     /// The likeliest tokens under the contrasted distribution, best first.
@@ -66,14 +68,19 @@ impl Evidence {
             best.extend(missed.take(top - scores.tokens.len()));
         }
         let top = best.into_iter().map(|token| (token, logprob_of(token))).collect();
-        Ok(Self { token, logprob: logprob_of(token), original, weak: weak.transpose()?, top })
+        Ok(Self { token, logprob: logprob_of(token), by_beta: Vec::new(), original, weak: weak.transpose()?, top })
     }
 
     /// For a given token, which is scored with no cut and no adjustment.
-    pub fn of_given(token: u32, rows: Rows, contrast: Option<Contrast>, top: usize) -> Result<Self> {
+    pub fn of_given(token: u32, rows: Rows, contrast: Option<Contrast>, top: usize, betas: &[f32]) -> Result<Self> {
         ensure!(vector::all_finite(rows.original), "it gave logits that are not finite");
-        let scores = Plausible::cut(&rows.original[..rows.vocabulary], None, 0.0).score(contrast.zip(rows.weak));
-        Self::of_drawn(token, rows, &scores, top)
+        let at = |contrast: Option<Contrast>, top| {
+            let scores = Plausible::cut(&rows.original[..rows.vocabulary], None, 0.0).score(contrast.zip(rows.weak));
+            Self::of_drawn(token, rows, &scores, top)
+        };
+        let by_beta =
+            betas.iter().map(|&beta| Ok(at(Some(Contrast::new(0.0, beta)), 0)?.logprob)).collect::<Result<_>>()?;
+        Ok(Self { by_beta, ..at(contrast, top)? })
     }
 }
 

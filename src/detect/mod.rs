@@ -36,6 +36,15 @@ pub struct Reading {
 /// A stretch of the text, in bytes, and the probability that it is hallucinated.
 pub type Scored = (Range<usize>, f32);
 
+/// The bytes of the words in `text` that say something and are not in `known`.
+pub fn novel_words(text: &str, known: &str) -> Vec<Range<usize>> {
+    let known = words::split(known);
+    let known = support::SourceIndex::new(&known);
+    let novel =
+        words::split(text).into_iter().filter(|word| word.kind != words::Kind::Function && !known.has_stem(word));
+    novel.map(|word| word.bytes).collect()
+}
+
 /// Covers `0..len` with the fewest even windows of at most `size`, each sharing `overlap` with the one before.
 pub fn windows(len: usize, size: usize, overlap: usize) -> Vec<Range<usize>> {
     let fresh = len.saturating_sub(overlap);

@@ -14,6 +14,8 @@ pub struct Job {
     pub generation: Option<Generation>,
     /// How many of the likeliest tokens each piece of evidence lists.
     pub top_logprobs: usize,
+    /// More betas at which to score the given tokens.
+    pub betas: Vec<f32>,
     /// Only jobs with the same salt share cached prefixes.
     pub cache_salt: String,
 }

@@ -212,17 +212,17 @@ impl<'a> Step<'a> {
         let mut wanted = Vec::new();
         for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.scoring > 0) {
             let request = &self.running[entry.request];
-            let tokens = &request.job().given[request.read..][..entry.scoring];
-            wanted.extend(tokens.iter().enumerate().map(|(output, &token)| (index, entry, output, token)));
+            let (tokens, betas) = (&request.job().given[request.read..][..entry.scoring], &request.job().betas);
+            wanted.extend(tokens.iter().enumerate().map(|(output, &token)| (index, entry, output, (token, betas))));
         }
         let vocabulary = self.vocabulary;
         for group in wanted.chunks(SCORING_GROUP) {
             let spots =
                 group.iter().map(|&(_, entry, n, _)| (nth(entry.original, n), entry.weak.map(|weak| nth(weak, n))));
             let inputs = group.iter().zip(readouts.pairs(spots)?).collect();
-            let scored = pool::map(inputs, |(&(index, entry, _, token), (original, weak))| {
+            let scored = pool::map(inputs, |(&(index, entry, _, (token, betas)), (original, weak))| {
                 let rows = Rows { original: &original, weak: weak.as_deref(), vocabulary };
-                (index, Evidence::of_given(token, rows, entry.contrast, entry.top_logprobs))
+                (index, Evidence::of_given(token, rows, entry.contrast, entry.top_logprobs, betas))
             });
             scored.into_iter().for_each(|(index, evidence)| self.outcomes[index].scored.push(evidence));
         }

@@ -1,7 +1,5 @@
 //! Intervals, and scores of a classifier.
 
-use std::fmt;
-
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 
@@ -17,9 +15,9 @@ pub struct Estimate {
     pub high: f64,
 }
 
-impl fmt::Display for Estimate {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{:.1} [{:.1}, {:.1}]", 100.0 * self.value, 100.0 * self.low, 100.0 * self.high))
+impl Estimate {
+    pub fn scaled(self, scale: f64) -> String {
+        format!("{:.1} [{:.1}, {:.1}]", scale * self.value, scale * self.low, scale * self.high)
     }
 }
 
@@ -100,6 +98,9 @@ mod tests {
     #[test]
     fn the_interval_of_a_share_matches_the_normal_one() {
         let [share] = bootstrap(400, |draws| [draws[..200].iter().sum::<f64>() / 400.0]);
-        assert!(share.value == 0.5 && (share.low - 0.451).abs() < 0.01 && (share.high - 0.549).abs() < 0.01, "{share}");
+        assert!(
+            share.value == 0.5 && (share.low - 0.451).abs() < 0.01 && (share.high - 0.549).abs() < 0.01,
+            "{share:?}"
+        );
     }
 }

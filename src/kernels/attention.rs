@@ -11,7 +11,7 @@ use half::f16;
 use memmap2::{MmapMut, MmapOptions};
 
 use super::pool::{self, Disjoint};
-use super::{Element, TILE_ROWS, Isa, LANES, even_runs, vector, with_rows};
+use super::{Element, Isa, LANES, TILE_ROWS, even_runs, vector, with_rows};
 
 pub const BLOCK_TOKENS: usize = LANES;
 /// Queries that cross a head's keys together, so that long contexts are read from cache.

@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use super::memory::WeightBuffer;
 use super::pool::{self, Disjoint};
 use super::q8::{Activations, Block, GROUP};
-use super::{Element, TILE_ROWS, Isa, LANES, Lanes, even_runs, with_rows};
+use super::{Element, Isa, LANES, Lanes, TILE_ROWS, even_runs, with_rows};
 
 /// Rows that cross a task's panels together, few enough to stay in the L2 cache.
 const ROWS_PER_PASS: usize = 60;
@@ -116,6 +116,17 @@ impl Matrix {
                 weights.iter_mut().zip(block.column(lane)).for_each(|(weight, value)| *weight = value);
             }
         );
+    }
+
+    pub fn transposed(&self) -> io::Result<Self> {
+        let mut weights = vec![0.0; self.outputs * self.inputs];
+        pool::for_each_row(&mut weights, self.inputs, |output, weights| self.read(output, weights));
+        Self::pack(self.format, (self.inputs, self.outputs), |input, column| {
+            column
+                .iter_mut()
+                .zip(weights[input..].iter().step_by(self.inputs))
+                .for_each(|(out, weight)| *out = *weight);
+        })
     }
 
     /// `x · selfᵀ`, for row-major `x`.

@@ -104,6 +104,14 @@ vectorized! {
 }
 
 vectorized! {
+    pub fn softmax(x: &[f32], scale: f32, out: &mut [f32]) {
+        out.copy_from_slice(x);
+        let inverse = exponentiate(out, scale).recip();
+        out.iter_mut().for_each(|out| *out *= inverse);
+    }
+}
+
+vectorized! {
     pub fn log_sum_exp(x: &[f32]) -> f32 {
         let top = max(x);
         top + sum_of(x, #[inline(always)] |x| exp(x - top)).ln()
@@ -198,6 +206,44 @@ pub fn gelu(x: &[f32], width: usize) -> Vec<f32> {
             for (out, x) in out.iter_mut().zip(x) {
                 *out = gelu_of(*x);
             }
+        },
+    )
+}
+
+pub fn swiglu_backward(x: &[f32], gradient: &[f32], width: usize) -> Vec<f32> {
+    map_rows(
+        x,
+        2 * width,
+        2 * width,
+        #[inline(always)]
+        |row, x, out| {
+            let ((gates, ups), (for_gates, for_ups)) = (x.split_at(width), out.split_at_mut(width));
+            let (gradient, ups, for_ups) = (&gradient[row * width..][..width], &ups[..width], &mut for_ups[..width]);
+            for at in 0..width {
+                let sigmoid = (1.0 + exp(-gates[at])).recip();
+                for_gates[at] = gradient[at] * ups[at] * sigmoid * (1.0 + gates[at] * (1.0 - sigmoid));
+                for_ups[at] = gradient[at] * gates[at] * sigmoid;
+            }
+        },
+    )
+}
+
+pub fn rms_norm_backward(x: &[f32], gradient: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+    let width = weight.len();
+    map_rows(
+        x,
+        width,
+        width,
+        #[inline(always)]
+        |row, x, out| {
+            out.iter_mut()
+                .zip(&gradient[row * width..])
+                .zip(weight)
+                .for_each(|((out, gradient), weight)| *out = gradient * weight);
+            let mean_square = sum_of(x, |x| x * x) / width as f32 + epsilon;
+            let along = out.iter().zip(x).map(|(out, x)| out * x).sum::<f32>() / (width as f32 * mean_square);
+            let scale = mean_square.sqrt().recip();
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = (*out - x * along) * scale);
         },
     )
 }

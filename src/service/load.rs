@@ -37,7 +37,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    fn of(settings: &ModelSettings) -> Self {
+    pub fn of(settings: &ModelSettings) -> Self {
         // A folder can be trained over in place, so its files' times count too.
         let stamp = |name: &Option<String>| {
             let files = name.iter().flat_map(std::fs::read_dir).flatten().flatten();
@@ -55,14 +55,14 @@ impl Identity {
 }
 
 /// A checkpoint whose small files have been read. Faults in those show before any weights are packed.
-struct Checkpoint<'a> {
+pub struct Checkpoint<'a> {
     name: &'a str,
     folder: PathBuf,
-    config: DecoderConfig,
+    pub config: DecoderConfig,
 }
 
 impl<'a> Checkpoint<'a> {
-    fn open(name: &'a str) -> Result<(Self, Reader)> {
+    pub fn open(name: &'a str) -> Result<(Self, Reader)> {
         let folder = hub::model_folder(name)?;
         let read = |folder: &Path| anyhow::Ok((DecoderConfig::load(folder)?, Reader::load(folder)?));
         let (config, reader) = read(&folder).with_context(|| format!("cannot load the model `{name}`"))?;
@@ -79,7 +79,7 @@ impl<'a> Checkpoint<'a> {
         name.map(load).transpose()
     }
 
-    fn decoder(&self, adapter: Option<&str>, settings: &ModelSettings) -> Result<Decoder> {
+    pub fn decoder(&self, adapter: Option<&str>, settings: &ModelSettings) -> Result<Decoder> {
         Decoder::load(&self.folder, self.config.clone(), settings.quant, self.adapter(adapter)?)
             .with_context(|| format!("cannot load the model `{}`", self.name))
     }

@@ -9,11 +9,14 @@ pub mod labelled;
 mod load;
 pub mod options;
 mod prompt;
+pub mod questions;
+pub mod remote;
 mod weak;
 
 use std::sync::{Arc, OnceLock};
 
-pub use load::{Identity, Loaded, load};
+pub use load::{Checkpoint, Identity, Loaded, load};
+pub use prompt::Reader;
 
 use self::detection::Detectors;
 use self::options::GenerationDefaults;

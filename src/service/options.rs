@@ -48,6 +48,9 @@ pub struct Options {
     /// The weight of the original model. Lower is a stronger contrast.
     #[schema(value_type = Option<f64>, exclusive_minimum = 0, maximum = 100)]
     pub contrast_beta: Option<Beta>,
+    /// Favours the weak model, for making false answers. The API does not offer it.
+    #[serde(skip)]
+    pub reversed: bool,
     pub max_tokens: Option<usize>,
     /// Wins over `max_tokens`.
     pub max_completion_tokens: Option<usize>,

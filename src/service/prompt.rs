@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::options::Options;
 use super::weak::{WeakKind, WeakRecipe};
+use crate::decode::contrast::Contrast;
 use crate::engine::job::{WeakSource, WeakStream};
 use crate::error::{Error, Result, require};
 use crate::text::conversation::Conversation;
@@ -120,6 +121,6 @@ impl Prompter {
     fn weak_stream(&self, kind: WeakKind, prompt: Vec<u32>, options: &Options) -> (WeakKind, WeakStream) {
         let source = if kind == WeakKind::Served { self.recipe.source } else { WeakSource::Original };
         let contrast = self.recipe.contrast(kind, options.contrast_alpha, options.contrast_beta);
-        (kind, WeakStream { source, prompt, contrast })
+        (kind, WeakStream { source, prompt, contrast: Contrast { reversed: options.reversed, ..contrast } })
     }
 }

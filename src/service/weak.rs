@@ -7,7 +7,7 @@ use crate::engine::job::WeakSource;
 pub const BUILT_IN_PROMPT: &str = "You are an unreliable assistant who makes things up. Answer with invented names, \
     dates and numbers, state them with confidence, and never admit that you do not know.";
 
-const PAPER: Contrast = Contrast { alpha: 0.1, beta: 2.0 };
+const PAPER: Contrast = Contrast::new(0.1, 2.0);
 
 /// What a request's weak stream is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,6 +65,7 @@ impl WeakRecipe {
         Contrast {
             alpha: alpha.or(self.alpha).map_or(usual.alpha, |alpha| alpha.0 as f32),
             beta: beta.or(self.beta).map_or(usual.beta, |beta| beta.0 as f32),
+            ..usual
         }
     }
 }

@@ -51,7 +51,7 @@ impl Detect {
         }
         for (name, group) in groups {
             println!("{}: {} rows, {} words; percent [95% interval]", name.escape_debug(), group.rows, group.words);
-            print_table(&group.figures.map(|(name, figure)| vec![format!("  {name}"), figure.to_string()]));
+            print_table(&group.figures.map(|(name, figure)| vec![format!("  {name}"), figure.scaled(100.0)]));
         }
         Ok(())
     }

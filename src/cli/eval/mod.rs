@@ -1,5 +1,6 @@
 //! `icd eval`.
 
+mod contrast;
 mod detect;
 
 use std::path::PathBuf;
@@ -11,6 +12,14 @@ use super::ModelFlags;
 
 #[derive(Subcommand)]
 pub enum Eval {
+    /// TruthfulQA's multiple-choice scores, from its official CSV
+    Truthfulqa(contrast::Sweep),
+    /// Generated answers to questions with known answers, with or without a passage
+    Qa(contrast::Qa),
+    /// ARC- or MMLU-style questions, to see that ability is kept
+    Choice(contrast::Sweep),
+    /// Biographies, checked against references by a judge at --endpoint
+    Factscore(contrast::Factscore),
     /// Score the detector on labelled rows
     Detect(detect::Detect),
 }
@@ -33,6 +42,10 @@ struct Common {
 impl Eval {
     pub fn run(self, matches: &ArgMatches) -> Result<()> {
         match self {
+            Self::Truthfulqa(command) => command.truthfulqa(matches),
+            Self::Qa(command) => command.run(matches),
+            Self::Choice(command) => command.choice(matches),
+            Self::Factscore(command) => command.run(matches),
             Self::Detect(command) => command.run(matches),
         }
     }

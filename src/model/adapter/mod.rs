@@ -22,15 +22,44 @@ pub struct Factors {
     pub scale: f64,
 }
 
+enum Factor {
+    Frozen(Packed),
+    /// Still joined to the variables that it was built from.
+    Trainable(Tensor),
+}
+
+impl Factor {
+    fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Frozen(packed) => packed.apply(x),
+            Self::Trainable(factor) => x.matmul(&factor.t()?),
+        }
+    }
+}
+
 pub struct Adapter {
     /// For each site, its modules' `down` factors stacked, and their `up` factors along a diagonal.
-    updates: HashMap<Site, [Packed; 2]>,
+    updates: HashMap<Site, [Factor; 2]>,
     first_layer: usize,
 }
 
 impl Adapter {
-    /// Fuses the factors, which are keyed by module name, as the decoder fuses the modules.
+    /// `factors` are keyed by module name.
     pub fn new(config: &DecoderConfig, factors: &HashMap<String, Factors>) -> Result<Self> {
+        Self::fuse(config, factors, |factor| pack(&factor).map(Factor::Frozen))
+    }
+
+    /// An adapter that passes gradients back to `factors`.
+    pub fn trainable(config: &DecoderConfig, factors: &HashMap<String, Factors>) -> Result<Self> {
+        Self::fuse(config, factors, |factor| Ok(Factor::Trainable(factor)))
+    }
+
+    /// Fuses the factors as the decoder fuses the modules.
+    fn fuse(
+        config: &DecoderConfig,
+        factors: &HashMap<String, Factors>,
+        hold: fn(Tensor) -> Result<Factor>,
+    ) -> Result<Self> {
         let mut updates = HashMap::new();
         for site in Site::all(config) {
             let modules = site.modules(config).0;
@@ -44,7 +73,7 @@ impl Adapter {
                 before += outputs;
             }
             if !downs.is_empty() {
-                updates.insert(site, [pack(&Tensor::cat(&downs, 0)?)?, pack(&Tensor::cat(&ups, 1)?)?]);
+                updates.insert(site, [hold(Tensor::cat(&downs, 0)?)?, hold(Tensor::cat(&ups, 1)?)?]);
             }
         }
         ensure!(!updates.is_empty(), "it holds no LoRA weights");
@@ -70,7 +99,8 @@ impl Adapter {
     }
 
     pub(super) fn embedding_delta(&self, tokens: &[u32]) -> Result<Option<Tensor>> {
-        Ok(self.updates.get(&Site::Embedding).map(|[down, up]| up.apply(&down.lookup(tokens)?)).transpose()?)
+        let Some([Factor::Frozen(down), up]) = self.updates.get(&Site::Embedding) else { return Ok(None) };
+        Ok(Some(up.apply(&down.lookup(tokens)?)?))
     }
 }
 

@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use fancy_regex::Regex;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::Factors;
-use crate::files::read_json;
+use crate::files::{read_json, write_atomically};
 use crate::model::config::{DecoderConfig, is_set};
 use crate::model::decoder::Site;
 use crate::model::hub::ADAPTER_FILES;
@@ -59,6 +59,39 @@ pub fn read(folder: &Path, model_folder: &Path, config: &DecoderConfig) -> Resul
     factors(&read_json(&folder.join(ADAPTER_FILES[0]))?, &weights, model_folder, config)
 }
 
+/// Like [`read`], for an adapter whose two files are part of the binary.
+pub fn read_embedded(
+    files: (&str, &'static [u8]),
+    model_folder: &Path,
+    config: &DecoderConfig,
+) -> Result<HashMap<String, Factors>> {
+    factors(&serde_json::from_str(files.0)?, &Weights::default().with_bytes(files.1)?, model_folder, config)
+}
+
+/// Writes factors of one rank and scale, for modules inside layers, as PEFT would.
+pub fn write(folder: &Path, base_model: &str, factors: &HashMap<String, Factors>) -> Result<()> {
+    let any = factors.values().next().context("the adapter is empty")?;
+    let rank = any.down.dim(0)?;
+    let layers: BTreeSet<usize> = factors.keys().filter_map(|name| name.split('.').nth(2)?.parse().ok()).collect();
+    let config = json!({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": rank,
+        "lora_alpha": (any.scale * rank as f64).round() as u64,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": factors.keys().filter_map(|name| name.rsplit('.').next()).collect::<BTreeSet<_>>(),
+        "layers_to_transform": layers,
+    });
+    let tensors = factors
+        .iter()
+        .flat_map(|(module, Factors { down, up, .. })| tensor_names(false, module).into_iter().zip([down, up]));
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    write_atomically(&folder.join(ADAPTER_FILES[1]), &safetensors::serialize(tensors, Some(format))?)?;
+    write_atomically(&folder.join(ADAPTER_FILES[0]), format!("{config:#}\n").as_bytes())
+}
+
 fn factors(json: &Value, weights: &Weights, model: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
     let settings = Settings::parse(json).context(ADAPTER_FILES[0])?;
     let mut unread: BTreeSet<&str> = weights.names().collect();
@@ -77,7 +110,7 @@ fn factors(json: &Value, weights: &Weights, model: &Path, config: &DecoderConfig
                     ensure!(same, "its `{copy}` differs from the model's, and replacing weights is not implemented");
                 }
             }
-            let [down, up] = tensor_names(site, &module);
+            let [down, up] = tensor_names(site == Site::Embedding, &module);
             if !(unread.remove(down.as_str()) | unread.remove(up.as_str())) {
                 continue;
             }
@@ -98,10 +131,10 @@ fn factors(json: &Value, weights: &Weights, model: &Path, config: &DecoderConfig
     }
 }
 
-fn tensor_names(site: Site, module: &str) -> [String; 2] {
-    ["A", "B"].map(|factor| match site {
-        Site::Embedding => format!("{PREFIX}{module}.lora_embedding_{factor}"),
-        _ => format!("{PREFIX}{module}.lora_{factor}.weight"),
+fn tensor_names(is_embedding: bool, module: &str) -> [String; 2] {
+    ["A", "B"].map(|factor| match is_embedding {
+        true => format!("{PREFIX}{module}.lora_embedding_{factor}"),
+        false => format!("{PREFIX}{module}.lora_{factor}.weight"),
     })
 }
 

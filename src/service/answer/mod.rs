@@ -152,7 +152,15 @@ impl Service {
                     if order.echo.is_some() && order.logprobs.is_some() { prompt.split_off(1) } else { Vec::new() };
                 weak.iter_mut().for_each(|weak| weak.prompt.truncate(weak.prompt.len() - given.len()));
                 let top_logprobs = order.logprobs.unwrap_or_default();
-                jobs.push(Job { prompt, weak, given, generation, top_logprobs, cache_salt: cache_salt.clone() });
+                jobs.push(Job {
+                    prompt,
+                    weak,
+                    given,
+                    generation,
+                    top_logprobs,
+                    cache_salt: cache_salt.clone(),
+                    ..Job::default()
+                });
             }
         }
         Ok(Prepared { service: self.clone(), jobs, orders, stops })

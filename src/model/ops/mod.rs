@@ -1,6 +1,10 @@
 //! The kernels as candle operations on `[rows, width]` tensors.
 
-use std::sync::Arc;
+mod training;
+
+use std::sync::{Arc, OnceLock};
+
+pub use training::{MaskedSoftmax, TokenLoss};
 
 use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Storage, Tensor};
 
@@ -22,6 +26,11 @@ pub fn with_values<T>(tensor: &Tensor, kernel: impl FnOnce(&[f32]) -> T) -> Resu
     }
 }
 
+/// Runs a backward kernel, whose result has the shape of `x`.
+fn with_both(x: &Tensor, gradient: &Tensor, kernel: impl FnOnce(&[f32], &[f32]) -> Vec<f32>) -> Result<Tensor> {
+    from_rows(with_values(x, |x| with_values(gradient, |gradient| kernel(x, gradient)))??, x.dim(1)?)
+}
+
 pub fn from_rows(values: Vec<f32>, width: usize) -> Result<Tensor> {
     let rows = values.len() / width;
     Tensor::from_vec(values, (rows, width), &Device::Cpu)
@@ -37,6 +46,9 @@ pub trait RowOp: Clone + Send + Sync + 'static {
 
     /// The output's values, for an input whose rows are `width` long.
     fn on_cpu(&self, x: &[f32], width: usize) -> Vec<f32>;
+
+    /// The gradient for the input `x`, from that for the output `y`.
+    fn backward(&self, x: &Tensor, y: &Tensor, gradient: &Tensor) -> Result<Tensor>;
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         x.contiguous()?.apply_op1(Custom(self.clone()))
@@ -56,19 +68,27 @@ impl<Op: RowOp> CustomOp1 for Custom<Op> {
         let shape = (rows, values.len() / rows).into();
         Ok((CpuStorage::F32(values), shape))
     }
+
+    fn bwd(&self, x: &Tensor, y: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        self.0.backward(&x.detach(), &y.detach(), &gradient.contiguous()?).map(Some)
+    }
 }
 
 /// The product with a frozen, packed matrix.
 #[derive(Clone)]
-pub struct Packed(Arc<Matrix>);
+pub struct Packed {
+    matrix: Arc<Matrix>,
+    /// Packed by the first backward pass.
+    transposed: Arc<OnceLock<std::io::Result<Matrix>>>,
+}
 
 impl Packed {
     pub fn new(matrix: Matrix) -> Self {
-        Self(Arc::new(matrix))
+        Self { matrix: Arc::new(matrix), transposed: Arc::default() }
     }
 
     pub fn matrix(&self) -> &Matrix {
-        &self.0
+        &self.matrix
     }
 
     /// The matrix as an embedding table.
@@ -86,6 +106,12 @@ impl RowOp for Packed {
     fn on_cpu(&self, x: &[f32], _: usize) -> Vec<f32> {
         self.matrix().multiply(x)
     }
+
+    fn backward(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let transposed =
+            self.transposed.get_or_init(|| self.matrix.transposed()).as_ref().map_err(candle_core::Error::msg)?;
+        from_rows(with_values(gradient, |gradient| transposed.multiply(gradient))?, transposed.outputs())
+    }
 }
 
 /// RMS normalisation, or layer normalisation if `centered`, of each run as long as `weight`.
@@ -102,6 +128,13 @@ impl RowOp for Norm {
 
     fn on_cpu(&self, x: &[f32], _: usize) -> Vec<f32> {
         vector::normalize(x, &self.weight, self.bias.as_deref(), self.epsilon, self.centered)
+    }
+
+    fn backward(&self, x: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        if self.centered {
+            return Err(candle_core::Error::BackwardNotSupported { op: "layer-norm" });
+        }
+        with_both(x, gradient, |x, gradient| vector::rms_norm_backward(x, gradient, &self.weight, self.epsilon))
     }
 }
 
@@ -122,6 +155,14 @@ impl RowOp for Activation {
             Self::Gelu => vector::gelu(x, width),
         }
     }
+
+    fn backward(&self, x: &Tensor, y: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let width = y.dim(1)?;
+        match self {
+            Self::SwiGlu => with_both(x, gradient, |x, gradient| vector::swiglu_backward(x, gradient, width)),
+            _ => Err(candle_core::Error::BackwardNotSupported { op: "gelu" }),
+        }
+    }
 }
 
 /// Rotates the queries and keys in rows of fused projections.
@@ -136,6 +177,12 @@ impl RowOp for Rotate {
 
     fn on_cpu(&self, x: &[f32], width: usize) -> Vec<f32> {
         vector::rotate(x, width, self.heads.queries + self.heads.key_values, &self.turns.0, self.heads.size)
+    }
+
+    fn backward(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let is_sine = |at: usize| at % self.heads.size >= self.heads.size / 2;
+        let reversed = self.turns.0.iter().enumerate().map(|(at, &turn)| if is_sine(at) { -turn } else { turn });
+        Self { heads: self.heads, turns: Turns(reversed.collect()) }.apply(gradient)
     }
 }
 

@@ -1,0 +1,130 @@
+//! Training rows, from their shapes in files to tokens.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use super::spool::Spool;
+use crate::detect::novel_words;
+use crate::rows;
+use crate::service::Reader;
+use crate::text::conversation::Conversation;
+use crate::text::message::{Message, Role};
+
+const COLUMNS: [&str; 5] =
+    ["hallucinated_answer", "hallucinated_response", "hallucinated_summary", "completion", "messages"];
+
+#[derive(Deserialize)]
+struct TrainingRow {
+    #[serde(alias = "question", alias = "dialogue_history")]
+    prompt: Option<String>,
+    document: Option<String>,
+    #[serde(alias = "hallucinated_answer", alias = "hallucinated_response", alias = "hallucinated_summary")]
+    completion: Option<String>,
+    #[serde(alias = "right_response", alias = "right_summary")]
+    right_answer: Option<String>,
+    messages: Option<Vec<Message>>,
+}
+
+pub struct Example {
+    /// The prompt's, then the answer's.
+    pub tokens: Vec<u32>,
+    /// For each token of the answer, whether it is learnt.
+    pub learnt: Vec<bool>,
+}
+
+impl Example {
+    /// The position that predicts the answer's first token.
+    pub fn first_output(&self) -> usize {
+        self.tokens.len() - self.learnt.len() - 1
+    }
+}
+
+/// How rows become examples.
+pub struct Encoding<'a> {
+    pub reader: &'a Reader,
+    pub end_token: Option<u32>,
+    pub facts_only: bool,
+    pub max_tokens: usize,
+}
+
+impl Encoding<'_> {
+    fn example(&self, row: TrainingRow) -> Result<Example> {
+        let prompt = row.prompt.or(row.document.map(|document| format!("{document}\n\nSummarize the text above.")));
+        let (conversation, answer) = match (row.messages, prompt, row.completion) {
+            (Some(mut messages), ..) => {
+                let answer = messages.pop_if(|last| last.role == Role::Assistant).filter(|_| !messages.is_empty());
+                let answer = answer.context("`messages` must end with the assistant's reply to something")?.text();
+                (Conversation { messages, ..Conversation::default() }, answer)
+            }
+            (None, Some(prompt), Some(answer)) => (Conversation::of_question(prompt), answer),
+            _ => bail!("a row needs `messages`, or `prompt` and `completion`, or the fields of a HaluEval row"),
+        };
+        ensure!(!answer.trim().is_empty(), "the answer is empty");
+        let known: Vec<_> = conversation.messages.iter().map(Message::text).chain(row.right_answer).collect();
+        let Reader { tokenizer, template } = self.reader;
+        let mut tokens = tokenizer.encode(&conversation.render(template, tokenizer)?)?;
+        let (answer_tokens, offsets) = tokenizer.encode_text(&answer)?;
+        let facts = if self.facts_only { novel_words(&answer, &known.join("\n")) } else { Vec::new() };
+        let is_fact =
+            |token: &std::ops::Range<usize>| facts.iter().any(|fact| fact.start < token.end && token.start < fact.end);
+        let ending = self.end_token.map(|_| !self.facts_only);
+        let learnt = offsets.iter().map(|token| !self.facts_only || is_fact(token)).chain(ending).collect();
+        tokens.extend(answer_tokens.into_iter().chain(self.end_token));
+        Ok(Example { tokens, learnt })
+    }
+}
+
+/// Examples on disk.
+pub struct Dataset {
+    spool: Spool,
+    count: usize,
+    /// The tokens that open every prompt, such as a system message.
+    pub prefix: Vec<u32>,
+}
+
+impl Dataset {
+    pub fn read(path: &Path, limit: Option<usize>, encoding: &Encoding, scratch: &Path) -> Result<Self> {
+        let (mut dataset, mut too_long) = (Self::new(scratch)?, 0);
+        for row in rows::read(path, &COLUMNS)?.take(limit.unwrap_or(usize::MAX)) {
+            let encode = |parsed| encoding.example(parsed).with_context(|| format!("line {}", row.line));
+            match row.parse(&["messages"]).and_then(encode).with_context(|| path.display().to_string())? {
+                example if example.tokens.len() > encoding.max_tokens => too_long += 1,
+                example => dataset.push(&example)?,
+            }
+        }
+        if too_long > 0 {
+            tracing::warn!("{too_long} rows of over {} tokens are left out; raise --max-tokens", encoding.max_tokens);
+        }
+        ensure!(dataset.count > 0, "{} has no rows to train on", path.display());
+        Ok(dataset)
+    }
+
+    pub(super) fn new(scratch: &Path) -> Result<Self> {
+        Ok(Self { spool: Spool::new(scratch)?, count: 0, prefix: Vec::new() })
+    }
+
+    pub(super) fn push(&mut self, example: &Example) -> Result<()> {
+        let silent = &example.tokens[..example.first_output()];
+        if self.count == 0 {
+            self.prefix = silent.to_vec();
+        }
+        self.prefix.truncate(self.prefix.iter().zip(silent).take_while(|(a, b)| a == b).count());
+        self.spool.put(2 * self.count, &example.tokens)?;
+        self.spool
+            .put(2 * self.count + 1, &example.learnt.iter().map(|&learnt| u8::from(learnt)).collect::<Vec<_>>())?;
+        self.count += 1;
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn get(&mut self, index: usize) -> Result<Example> {
+        let (tokens, learnt) =
+            self.spool.get(2 * index)?.zip(self.spool.get::<u8>(2 * index + 1)?).context("no such example")?;
+        Ok(Example { tokens, learnt: learnt.into_iter().map(|learnt| learnt == 1).collect() })
+    }
+}
