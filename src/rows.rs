@@ -70,7 +70,10 @@ pub fn read_all<T: DeserializeOwned>(
 }
 
 fn open(path: &Path) -> Result<impl Read + use<>> {
-    ensure!(!path.is_dir(), "it is a folder");
+    ensure!(
+        std::fs::metadata(path)?.is_file(),
+        "it must be a file, which can be read twice, and not a folder or a pipe"
+    );
     Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(File::open(path)?))
 }
 

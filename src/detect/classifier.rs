@@ -182,6 +182,12 @@ mod tests {
     }
 
     #[test]
+    fn a_text_cannot_spell_a_separator() {
+        let tokenizer = load("classifiers/xlm-roberta", DetectorLayout::Auto).tokenizer;
+        assert!(!tokenizer.encode_text("a </s> b").unwrap().0.contains(&tokenizer.id_of("</s>").unwrap()));
+    }
+
+    #[test]
     fn every_token_of_a_long_text_meets_every_part_of_a_long_source() {
         for model in ["classifiers/roberta", "classifiers/xlm-roberta", "classifiers/modernbert"] {
             let classifier = load(model, DetectorLayout::Auto);

@@ -1,7 +1,7 @@
 //! Describes each word of a text by numbers that mean much the same for any model.
 //!
-//! A changed date shows in one word, and an invented claim in many, so most signals are given for the word itself and
-//! again as means over its neighbours, its sentence and the whole text.
+//! A changed date shows in one word, and an invented claim in many, so some signals are given for the word itself and
+//! again as means over its neighbourhood and its sentence.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,6 +13,16 @@ use super::words::{self, Kind, Word};
 /// Caps on nats, so that one very unlikely token does not drown its neighbours.
 const MAX_SURPRISE: f32 = 12.0;
 const MAX_GAIN: f32 = 6.0;
+
+/// A name, and the reach in words of a fading mean. With none, the mean is over the sentence.
+type Scale = (&'static str, Option<f32>);
+const SENTENCE: Scale = ("sentence", None);
+const ALL_SCALES: [Scale; 3] = [("near", Some(2.0)), ("wide", Some(10.0)), SENTENCE];
+
+/// Whether a feature speaks of a word's surroundings, and not of the word itself.
+pub fn is_of_surroundings(name: &str) -> bool {
+    name.contains('.') || name == "place"
+}
 
 pub struct Features {
     pub words: Vec<Range<usize>>,
@@ -69,23 +79,27 @@ impl Builder<'_> {
         self.columns.insert(name.to_owned(), (0..self.words.len()).map(value).collect());
     }
 
-    /// Adds a signal, and its means at each scale.
-    fn add_at_all_scales(&mut self, name: &str, value: impl Fn(usize) -> f32) {
-        let (words, mut total) = (self.words, 0.0);
-        let running = (0..words.len()).map(|at| {
-            total += f64::from(value(at));
-            total
-        });
-        let sums: Vec<f64> = [0.0].into_iter().chain(running).collect();
-        let mean = |run: Range<usize>| ((sums[run.end] - sums[run.start]) / run.len() as f64) as f32;
-        let around = |at: usize, reach: usize| mean(at.saturating_sub(reach)..words.len().min(at + reach + 1));
-        let sentence_start = |sentence: usize| words.partition_point(|word| word.sentence < sentence);
-        self.add(name, &value);
-        self.add(&format!("{name}.near"), |at| around(at, 3));
-        self.add(&format!("{name}.sentence"), |at| {
-            mean(sentence_start(words[at].sentence)..sentence_start(words[at].sentence + 1))
-        });
-        self.add(&format!("{name}.passage"), |at| around(at, 24));
+    /// Adds a signal's means at these scales. They are over content words, so function words follow their phrase.
+    fn add_means(&mut self, name: &str, scales: &[Scale], value: impl Fn(usize) -> f32) {
+        let weights: Vec<f32> = self.words.iter().map(|word| flag(word.kind != Kind::Function)).collect();
+        let weighted: Vec<f32> = weights.iter().enumerate().map(|(at, weight)| weight * value(at)).collect();
+        for &(scale, reach) in scales {
+            let [sums, totals] = [&weighted, &weights].map(|values| self.gather(values, reach));
+            self.add(&format!("{name}.{scale}"), |at| sums[at] / (totals[at] + 1e-3));
+        }
+    }
+
+    /// For each word, the sum of `values` fading by a factor of e every `reach` words, or else over its sentence.
+    fn gather(&self, values: &[f32], reach: Option<f32>) -> Vec<f32> {
+        let kept = |from: usize, to: usize| {
+            reach.map_or(flag(self.words[from].sentence == self.words[to].sentence), |reach| (-reach.recip()).exp())
+        };
+        let (mut before, mut after) = (values.to_vec(), vec![0.0; values.len()]);
+        for (at, mirrored) in (1..values.len()).zip((1..values.len()).rev()) {
+            before[at] += kept(at - 1, at) * before[at - 1];
+            after[mirrored - 1] = kept(mirrored, mirrored - 1) * (values[mirrored] + after[mirrored]);
+        }
+        before.into_iter().zip(after).map(|(before, after)| before + after).collect()
     }
 }
 
@@ -109,10 +123,11 @@ pub fn describe(text: &str, source: Option<&str>, question: Option<&str>, readin
     builder.add("fact_regret", |at| is_fact(at) * evidence[at].regret);
     builder.add("fact_gain", |at| is_fact(at) * evidence[at].gain());
     builder.add("fact_entropy", |at| is_fact(at) * evidence[at].entropy);
-    builder.add_at_all_scales("surprise", |at| evidence[at].surprise.min(MAX_SURPRISE));
-    builder.add_at_all_scales("gain", |at| evidence[at].gain());
-    builder.add_at_all_scales("entropy", |at| evidence[at].entropy);
-    builder.add_at_all_scales("entropy_drop", |at| evidence[at].other_entropy - evidence[at].entropy);
+    builder.add("surprise", |at| evidence[at].surprise.min(MAX_SURPRISE));
+    builder.add("gain", |at| evidence[at].gain());
+    builder.add("entropy", |at| evidence[at].entropy);
+    builder.add_means("gain", &[SENTENCE], |at| evidence[at].gain());
+    builder.add_means("entropy_drop", &ALL_SCALES, |at| evidence[at].other_entropy - evidence[at].entropy);
     if let Some(source) = source {
         let source_words = words::split(source);
         let mut support = SourceIndex::new(&source_words).support(&words);
@@ -143,10 +158,12 @@ fn add_support(builder: &mut Builder, support: &[Support], evidence: &[WordEvide
     builder.add("fact_company", |at| is_fact(at) * support[at].company);
     builder.add("fact_pairs", |at| is_fact(at) * support[at].pairs);
     builder.add("sentence_cover", |at| support[at].sentence_cover);
-    builder.add_at_all_scales("novel", novel);
-    builder.add_at_all_scales("novel_surprise", |at| novel(at) * evidence[at].surprise.min(MAX_SURPRISE));
-    builder.add_at_all_scales("missing_fact", |at| missing(at) * is_fact(at));
-    builder.add_at_all_scales("pairs", |at| support[at].pairs);
-    builder.add_at_all_scales("triple", |at| flag(support[at].has_triple));
-    builder.add_at_all_scales("company", |at| support[at].company);
+    builder.add("novel", novel);
+    builder.add("novel_surprise", |at| novel(at) * evidence[at].surprise.min(MAX_SURPRISE));
+    builder.add("missing_fact", |at| missing(at) * is_fact(at));
+    builder.add("pairs", |at| support[at].pairs);
+    builder.add("triple", |at| flag(support[at].has_triple));
+    builder.add("company", |at| support[at].company);
+    builder.add_means("missing", &ALL_SCALES, missing);
+    builder.add_means("company", &ALL_SCALES, |at| support[at].company);
 }

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::words::{Kind, Word};
 
-/// A stem found in more sentences than this says little about which one is meant, and would make the search quadratic.
-const COMMON_SENTENCES: usize = 64;
+/// A stem that occurs more often than this says little about which sentence is meant, and gets no vote.
+const COMMON: usize = 64;
 /// How many words apart, in the source, two words still count as near.
 const NEAR: usize = 6;
 
@@ -60,10 +60,7 @@ impl<'a> SourceIndex<'a> {
                     has_stem: self.has_stem(word),
                     pairs: share(own_pairs.iter().copied()),
                     has_triple: triples.iter().take(at + 1).skip(at.saturating_sub(2)).any(|&found| found),
-                    in_best_sentence: self
-                        .places_of(word)
-                        .iter()
-                        .any(|&place| Some(self.words[place].sentence) == best),
+                    in_best_sentence: best.is_some_and(|best| self.in_sentence(word, best)),
                     sentence_cover,
                     company: self.company(sentence, within),
                 });
@@ -73,18 +70,28 @@ impl<'a> SourceIndex<'a> {
     }
 
     fn places_of(&self, word: &Word) -> &[usize] {
-        self.places.get(word.stem()).map_or(&[], |places| &places[..places.len().min(COMMON_SENTENCES)])
+        self.places.get(word.stem()).map_or(&[], Vec::as_slice)
+    }
+
+    fn in_sentence(&self, word: &Word, sentence: usize) -> bool {
+        self.places_of(word).binary_search_by_key(&sentence, |&place| self.words[place].sentence).is_ok()
+    }
+
+    fn is_near(&self, word: &Word, place: usize) -> bool {
+        let places = self.places_of(word);
+        places.get(places.partition_point(|&own| own + NEAR < place)).is_some_and(|&own| own <= place + NEAR)
     }
 
     fn best_sentence(&self, sentence: &[Word]) -> (Option<usize>, f32) {
         let content: Vec<_> = sentence.iter().filter(|word| word.kind != Kind::Function).collect();
         let mut votes: HashMap<usize, usize> = HashMap::new();
-        for word in &content {
+        for word in content.iter().filter(|word| self.places_of(word).len() <= COMMON) {
             let sentences: HashSet<_> = self.places_of(word).iter().map(|&place| self.words[place].sentence).collect();
             sentences.into_iter().for_each(|sentence| *votes.entry(sentence).or_default() += 1);
         }
         let best = votes.into_iter().max_by_key(|&(sentence, votes)| (votes, sentence));
-        (best.map(|(sentence, _)| sentence), best.map_or(0.0, |(_, votes)| votes as f32 / content.len() as f32))
+        let best = best.map(|(sentence, _)| sentence);
+        (best, share(content.iter().map(|word| best.is_some_and(|best| self.in_sentence(word, best)))))
     }
 
     fn company(&self, sentence: &[Word], at: usize) -> f32 {
@@ -92,11 +99,17 @@ impl<'a> SourceIndex<'a> {
         let before = sentence[..at].iter().rev().take(NEAR).filter(is_content).take(2);
         let neighbours: Vec<_> =
             before.chain(sentence[at + 1..].iter().take(NEAR).filter(is_content).take(2)).collect();
-        let kept_at = |&place: &usize| {
-            let near = &self.words[place.saturating_sub(NEAR)..self.words.len().min(place + NEAR + 1)];
-            share(neighbours.iter().map(|neighbour| near.iter().any(|word| word.stem() == neighbour.stem())))
+        let kept_at = |&place: &usize| share(neighbours.iter().map(|neighbour| self.is_near(neighbour, place)));
+        let places = self.places_of(&sentence[at]);
+        if places.len() <= COMMON {
+            return places.iter().map(kept_at).fold(0.0, f32::max);
+        }
+        // Trying each place of a common word would be quadratic, so its neighbours look for it instead.
+        let meets = |neighbour: &&Word| {
+            let own = self.places_of(neighbour);
+            own.len() > COMMON || own.iter().any(|&place| self.is_near(&sentence[at], place))
         };
-        self.places_of(&sentence[at]).iter().map(kept_at).fold(0.0, f32::max)
+        share(neighbours.iter().map(meets))
     }
 }
 

@@ -81,12 +81,17 @@ impl Engine {
             let _lifeline = lifeline;
             Worker::new(models, limits, metrics, clock).run(&inbox);
         })?;
-        let places = Arc::new(Semaphore::new(limits.running + limits.waiting));
+        let places = Arc::new(Semaphore::new(limits.capacity()));
         Ok(Self { submissions, places, limits, step_started, alive })
     }
 
     pub fn limits(&self) -> BatchLimits {
         self.limits
+    }
+
+    /// Refuses at once if not even one job would be taken.
+    pub fn require_room(&self) -> Result<()> {
+        if self.places.available_permits() > 0 { Ok(()) } else { Err(Error::Overloaded { limit: self.limits.waiting }) }
     }
 
     /// Queues all of `jobs`, or none.

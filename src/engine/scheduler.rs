@@ -21,6 +21,13 @@ pub struct BatchLimits {
     pub waiting: usize,
 }
 
+impl BatchLimits {
+    /// The most jobs that can be in the engine.
+    pub fn capacity(self) -> usize {
+        self.running.saturating_add(self.waiting).min(u32::MAX as usize >> 3)
+    }
+}
+
 /// Each planned request's place among the running, and its work.
 pub type Plan = Vec<(usize, Work)>;
 

@@ -35,6 +35,7 @@ pub async fn guard(app: State, request: Request, next: Next) -> Result<Response>
     Ok(next.run(request).await)
 }
 
+/// Answers preflights, and marks answers that listed origins may read.
 pub fn cors(settings: &ServerSettings) -> CorsLayer {
     let origins = settings.allowed_origins.clone();
     CorsLayer::new()

@@ -10,10 +10,12 @@ use axum::http::{StatusCode, header};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use tokio::sync::OwnedSemaphorePermit;
 use tower_http::timeout::TimeoutError;
 
 use super::App;
 use super::error::{ErrorResponse, Result};
+use crate::engine::Admission;
 use crate::error::Error;
 use crate::service::off_thread;
 
@@ -21,7 +23,7 @@ use crate::service::off_thread;
 const LINGER: Duration = Duration::from_secs(3);
 
 /// A request's body, not yet parsed.
-pub struct Body(Bytes);
+pub struct Body(Bytes, OwnedSemaphorePermit);
 
 impl FromRequest<Arc<App>> for Body {
     type Rejection = ErrorResponse;
@@ -35,7 +37,7 @@ impl FromRequest<Arc<App>> for Body {
         if declared.is_some_and(|len: usize| len > app.settings.max_body_bytes()) {
             return Err(too_large());
         }
-        Bytes::from_request(request, app).await.map(Self).map_err(|rejection| {
+        let bytes = Bytes::from_request(request, app).await.map_err(|rejection| {
             let mut causes = std::iter::successors(rejection.source(), |&cause| cause.source());
             match rejection.status() {
                 StatusCode::PAYLOAD_TOO_LARGE => too_large(),
@@ -45,7 +47,8 @@ impl FromRequest<Arc<App>> for Body {
                 }
                 status => ErrorResponse::new(status, "unreadable_body", rejection.body_text()),
             }
-        })
+        })?;
+        Ok(Self(bytes, Admission::Refuse.enter(&app.preparing, 1, app.service.engine.limits().waiting).await?))
     }
 }
 
@@ -56,7 +59,8 @@ impl Body {
         prepare: impl FnOnce(Fields) -> Result<T, Error> + Send + 'static,
     ) -> Result<T> {
         let parse_and_prepare = move || {
-            let json = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
+            let Self(bytes, _place) = self;
+            let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
             let invalid =
                 |error| Error::Invalid { param: None, message: format!("The body is not a JSON object: {error}") };
             let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(invalid)?;

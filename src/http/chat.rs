@@ -205,7 +205,7 @@ impl Format for ChatFormat {
                 Part::Call(function) => {
                     message.tool_calls.get_or_insert_default().push(ToolCall {
                         id: call_id(),
-                        kind: ToolKind::Function,
+                        kind: Some(ToolKind::Function),
                         function,
                     });
                 }

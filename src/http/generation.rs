@@ -9,6 +9,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, future, stream};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::App;
@@ -96,6 +97,10 @@ pub struct Accepted {
     model: String,
 }
 
+fn asks_nothing(value: &Value) -> bool {
+    [json!(""), json!(false), json!([]), json!("none"), json!({"type": "text"})].contains(value)
+}
+
 impl Accepted {
     /// Reads the shared fields, refuses the `unsupported` ones with their advice, and calls `prepare`.
     pub fn new(
@@ -108,7 +113,9 @@ impl Accepted {
             if name.to_lowercase().starts_with("contrast") && !CONTRAST_FIELDS.contains(&name.as_str()) {
                 return Err(Error::invalid(name, format!("is not a field; these are: {}", CONTRAST_FIELDS.join(", "))));
             }
-            if let Some((_, advice)) = unsupported.iter().find(|(field, _)| field == name && fields.0[name] != "") {
+            if let Some((_, advice)) =
+                unsupported.iter().find(|(field, _)| field == name && !asks_nothing(&fields.0[name]))
+            {
                 return Err(Error::invalid(name, advice));
             }
         }

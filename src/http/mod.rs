@@ -22,6 +22,7 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 pub use openapi::specification;
 pub use server::{Listener, serve};
+use tokio::sync::Semaphore;
 use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 use tower_http::timeout::RequestBodyTimeoutLayer;
@@ -34,13 +35,15 @@ struct App {
     service: Arc<Service>,
     settings: ServerSettings,
     lifecycle: Lifecycle,
+    /// Bounds the bodies that wait to be parsed and tokenized.
+    preparing: Arc<Semaphore>,
     started: i64,
 }
 
 type State = axum::extract::State<Arc<App>>;
 
 fn router(app: &Arc<App>) -> Router {
-    Router::new()
+    let routes = Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/detect", post(detect::create))
@@ -58,8 +61,10 @@ fn router(app: &Arc<App>) -> Router {
         .layer(DefaultBodyLimit::max(app.settings.max_body_bytes()))
         .layer(RequestBodyTimeoutLayer::new(Duration::from_secs(app.settings.idle_timeout.get())))
         .layer(CatchPanicLayer::custom(error::panicked))
-        .layer(middleware::from_fn_with_state(app.clone(), access::guard))
-        .layer(access::cors(&app.settings))
+        .layer(middleware::from_fn_with_state(app.clone(), access::guard));
+    let routes =
+        if app.settings.allowed_origins.is_empty() { routes } else { routes.layer(access::cors(&app.settings)) };
+    routes
         .layer(middleware::from_fn_with_state(app.clone(), observe::count))
         .layer(middleware::map_request(body::linger))
         .layer(observe::tracing())

@@ -16,7 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 
@@ -57,9 +57,10 @@ impl Lifecycle {
     }
 }
 
-/// Lets new work in, unless the server is draining.
+/// Lets new work in, unless the server is draining or the queue is full.
 pub(super) async fn admit(app: State, request: Request, next: Next) -> Result<Response> {
     let working = app.lifecycle.work.clone().try_read_owned().map_err(|_| Error::ShuttingDown)?;
+    app.service.engine.require_room()?;
     let mut response = next.run(request).await;
     if app.lifecycle.is_leaving() {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -76,8 +77,14 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let listener = listener.0.listen(BACKLOG).context("cannot listen; choose another --port")?;
-    let app =
-        Arc::new(App { service, settings, lifecycle: Lifecycle::default(), started: chrono::Utc::now().timestamp() });
+    let preparing = Arc::new(Semaphore::new(service.engine.limits().capacity()));
+    let app = Arc::new(App {
+        service,
+        settings,
+        lifecycle: Lifecycle::default(),
+        preparing,
+        started: chrono::Utc::now().timestamp(),
+    });
     let connections = GracefulShutdown::new();
     let drained = pin!(async {
         stop.await;

@@ -13,9 +13,10 @@ use crate::files::read_json;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const MODEL_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
 const OPTIONAL_FILES: [&str; 5] =
-    ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX];
+    ["generation_config.json", TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", INDEX];
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
 /// The folder of a model, downloaded if need be.
@@ -57,10 +58,14 @@ fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeS
     // Weights are fetched last, so a snapshot that has them needs no network.
     let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
     let snapshot = || cache.model(name.to_owned()).get("").context("it is not in the cache");
-    if let Some(folder) = snapshot().ok().filter(|folder| require_complete(folder).is_ok()) {
+    // Another tool may have cached a tokenizer without the file that holds its chat template.
+    let has_template = |folder: &Path| !required.contains(&MODEL_FILES[1]) || folder.join(TOKENIZER_CONFIG).exists();
+    if let Some(folder) = snapshot().ok().filter(|folder| require_complete(folder).is_ok() && has_template(folder)) {
         return Ok(folder);
     }
-    ensure!(env::var("HF_HUB_OFFLINE").as_deref() != Ok("1"), "it is not in the cache, and HF_HUB_OFFLINE is set");
+    let offline =
+        env::var("HF_HUB_OFFLINE").is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on"));
+    ensure!(!offline, "it is not in the cache, and HF_HUB_OFFLINE is set");
 
     let token = env::var("HF_TOKEN").ok().filter(|token| !token.is_empty()).or_else(|| Cache::from_env().token());
     let api = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_token(token).with_retries(3).build()?;

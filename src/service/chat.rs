@@ -16,6 +16,8 @@ use crate::text::conversation::Conversation;
 use crate::text::message::{Document, Message, Role, Tool};
 use crate::text::reply::{ReplyShape, Section, THINK_CLOSER, THINK_OPENER};
 
+/// How much of the last user message detection reads as the question. Any detector has room for this.
+const QUESTION_BYTES: usize = 320;
 const MAX_TOOLS: usize = 128;
 const MAX_TOOL_NAME_BYTES: usize = 128;
 
@@ -42,14 +44,16 @@ pub struct Chat {
 }
 
 impl Chat {
-    fn detection_query(&self, options: &Options) -> Query {
+    fn detection_query(&self, options: &Options, question_bytes: usize) -> Query {
+        let ending =
+            |text: String| text[text.ceil_char_boundary(text.len().saturating_sub(question_bytes))..].to_owned();
         let of_role = |role| self.messages.iter().filter(move |message| message.role == role).map(Message::text);
         let has_text = |passage: &String| !passage.trim().is_empty();
         let documents: Vec<_> = self.documents.iter().flatten().map(Document::passage).filter(has_text).collect();
         let passages = if documents.is_empty() { of_role(Role::Tool).filter(has_text).collect() } else { documents };
         Query {
             source: (!passages.is_empty()).then_some(Strings::Many(passages)),
-            question: of_role(Role::User).next_back(),
+            question: of_role(Role::User).next_back().map(ending),
             cache_salt: options.cache_salt.clone(),
             ..Query::default()
         }
@@ -59,7 +63,8 @@ impl Chat {
 impl Service {
     /// Checks and tokenizes a chat request, which may block for a while.
     pub fn chat(self: &Arc<Self>, chat: Chat, options: &Options) -> Result<Prepared> {
-        let detect = (chat.detect == Some(true)).then(|| chat.detection_query(options));
+        let detect =
+            (chat.detect == Some(true)).then(|| chat.detection_query(options, QUESTION_BYTES.min(self.context() / 4)));
         detect.iter().try_for_each(|query| self.examine(query.clone()).map(drop))?;
         let is_empty =
             |message: &Message| message.content.is_none() && !matches!(message.role, Role::Assistant | Role::Tool);

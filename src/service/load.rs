@@ -95,6 +95,9 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
         reader.tokenizer.require_same_ids(&weak_reader.tokenizer).with_context(pair)?;
         ensure!(weak.config.vocabulary >= vocabulary, "{}: its `vocab_size` is below {vocabulary}", pair());
     }
+    if reader.template.is_stand_in() {
+        tracing::warn!("{} has no chat template, so chats are laid out as `User:` and `Assistant:`", original.name);
+    }
     let defaults = GenerationDefaults::load(&original.folder, &reader, vocabulary)?;
 
     let detectors = Detectors::load(settings)?;

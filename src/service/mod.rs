@@ -30,6 +30,8 @@ use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::text::tokenizer::Tokenizer;
 
+const SCORING_WAVE: usize = 8;
+
 pub struct Service {
     pub name: String,
     pub engine: Engine,
@@ -74,20 +76,25 @@ impl Service {
     }
 
     /// The evidence for each job's given tokens, and how many prompt tokens were cached.
-    async fn score(&self, jobs: Vec<Job>, admission: Admission) -> Result<(Vec<Vec<Evidence>>, usize)> {
-        let lengths: Vec<_> = jobs.iter().map(|job| job.given.len()).collect();
+    async fn score(&self, mut jobs: Vec<Job>, mut admission: Admission) -> Result<(Vec<Vec<Evidence>>, usize)> {
         let (mut all, mut cached) = (Vec::new(), 0);
-        for (mut events, length) in self.engine.submit(jobs, admission).await?.into_iter().zip(lengths) {
-            let mut scored = Vec::with_capacity(length);
-            while scored.len() < length {
-                match events.next().await {
-                    Event::Started { cached_tokens } => cached += cached_tokens,
-                    Event::Scored(evidence) => scored.push(evidence),
-                    Event::Generated(_) => unreachable!("these jobs only score"),
-                    Event::Failed(error) => return Err(error),
+        // In waves, so that one request cannot fill the queue. Once it is in, it is not refused halfway.
+        while !jobs.is_empty() {
+            let wave: Vec<_> = jobs.drain(..jobs.len().min(SCORING_WAVE).min(self.engine.limits().running)).collect();
+            let lengths: Vec<_> = wave.iter().map(|job| job.given.len()).collect();
+            let events = self.engine.submit(wave, std::mem::replace(&mut admission, Admission::Wait)).await?;
+            for (mut events, length) in events.into_iter().zip(lengths) {
+                let mut scored = Vec::with_capacity(length);
+                while scored.len() < length {
+                    match events.next().await {
+                        Event::Started { cached_tokens } => cached += cached_tokens,
+                        Event::Scored(evidence) => scored.push(evidence),
+                        Event::Generated(_) => unreachable!("these jobs only score"),
+                        Event::Failed(error) => return Err(error),
+                    }
                 }
+                all.push(scored);
             }
-            all.push(scored);
         }
         Ok((all, cached))
     }

@@ -117,7 +117,6 @@ impl Service {
 
     /// The evidence for each of `answers` as the reply to `question`, with no end token, at each of `betas`.
     pub async fn weigh(&self, question: &str, answers: &[String], betas: &[f32]) -> Result<Vec<Vec<Evidence>>> {
-        self.require_capacity(answers.len(), "answers")?;
         let prompts = self.prompter.chat(Conversation::of_question(question), None, &Options::default())?;
         let job = |answer: &String| {
             let given = self.tokenizer().encode_text(answer).map_err(Error::internal)?.0;

@@ -126,7 +126,7 @@ fn template_message(message: &Message, role: Role, format: CallFormat) -> Value 
         }
         _ => id.to_owned(),
     };
-    let call = |call: &ToolCall| json!({"id": id(&call.id), "type": call.kind, "function": function_of(call)});
+    let call = |call: &ToolCall| json!({"id": id(&call.id), "type": call.kind.unwrap_or_default(), "function": function_of(call)});
     let calls: Vec<_> = message.calls().iter().map(call).collect();
     let fields = [
         ("role", json!(role)),

@@ -81,8 +81,8 @@ pub enum ToolKind {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ToolCall {
     pub id: String,
-    #[serde(rename = "type", default)]
-    pub kind: ToolKind,
+    #[serde(rename = "type")]
+    pub kind: Option<ToolKind>,
     pub function: FunctionCall,
 }
 

@@ -146,10 +146,30 @@ impl Tokenizer {
                 })?;
             }
             self.inner.get_pre_tokenizer().map(|splitter| splitter.pre_tokenize(&mut splits)).transpose()?;
-            splits.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
+            splits.tokenize(|word| self.tokenize_word(word.get()))?;
             splits.into_encoding(None, 0, OffsetType::Byte)
         };
         encode().map_err(anyhow::Error::from_boxed)
+    }
+
+    /// A Unigram vocabulary holds its control tokens as ordinary pieces too. A word that spells one is cut finer.
+    fn tokenize_word(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let tokens = self.inner.get_model().tokenize(word)?;
+        if !tokens.iter().any(|token| self.piece(token.id).is_control) || !self.control_spellings.is_match(word) {
+            return Ok(tokens);
+        }
+        let mut finer = Vec::new();
+        for (at, character) in word.char_indices() {
+            let offsets = (at, at + character.len_utf8());
+            finer.extend(
+                self.inner
+                    .get_model()
+                    .tokenize(&word[offsets.0..offsets.1])?
+                    .into_iter()
+                    .map(|token| Token { offsets, ..token }),
+            );
+        }
+        Ok(finer)
     }
 
     /// Fails, naming a token, unless `weak` gives each of our tokens the same id.

@@ -1,6 +1,8 @@
 //! The server from outside: over HTTP, and from the command line.
 
 mod access;
+mod commands;
+mod detection;
 mod layers;
 mod loading;
 mod operations;

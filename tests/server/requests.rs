@@ -204,6 +204,10 @@ fn bodies_have_every_key_that_openai_requires() {
         assert!(scored.pointer(&format!("/choices/0/logprobs/{key}")).is_some(), "{key}");
     }
     server.get("/v1/nothing").assert_error(404, "no such route");
+    server.send("OPTIONS", "/v1/nothing", &[], "").assert_error(404, "no such route");
+    server
+        .post(CHAT, &question(json!({"n": 128, "max_tokens": 900, "logprobs": true, "top_logprobs": 20})))
+        .assert_error(400, "the limit is");
     server.get(CHAT).assert_error(405, "GET");
     for body in ["{\"messages\": [", "", "[]", &"[".repeat(100_000)] {
         server.send("POST", CHAT, &[], body).assert_error(400, "not a JSON object");

@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use tokio::task::JoinSet;
+
 use super::{ContrastReport, End, FinishReason, Order, TokenCounts, TokenReport, Update};
 use crate::decode::evidence::Evidence;
 use crate::engine::Admission;
 use crate::engine::Events;
 use crate::engine::job::{Ending, Event, Generated};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::service::Service;
 use crate::service::detection::Query;
 use crate::text::reply::{Part, ReplyParser};
@@ -144,7 +146,10 @@ impl Answer {
             && let Some(query) = self.detect.take()
         {
             // The request was admitted once, and its answer is not thrown away for a full queue now.
-            end.detection = Some(self.service.detect(query, Admission::Wait).await?);
+            let service = self.service.clone();
+            // As a task, so that a stalled reader holds no place in a queue. Dropping the set cancels it.
+            let mut task = JoinSet::from_iter([async move { service.detect(query, Admission::Wait).await }]);
+            end.detection = task.join_next().await.transpose().map_err(Error::internal)?.transpose()?;
         }
         Ok(update)
     }

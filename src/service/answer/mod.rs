@@ -20,6 +20,8 @@ use crate::engine::job::{Generation, Job};
 use crate::error::{Error, Result, require};
 use crate::text::reply::{Part, ReplyShape};
 
+const MAX_LOGPROBS: usize = 2_000_000;
+
 /// What is wanted for one prompt.
 pub(super) struct Order {
     pub prompts: Prompts,
@@ -128,9 +130,16 @@ impl Service {
         let (stops, cache_salt) = (options.stops()?, checked_salt(options.cache_salt.clone())?);
         let seed = options.seed.map_or_else(rand::random, |seed| seed as u64);
 
-        let mut jobs = Vec::new();
+        let (mut jobs, mut logprobs) = (Vec::new(), 0);
         for order in &orders {
             let tokens_left = self.room_for_answer(order)?;
+            let scored = tokens_left + order.echo.as_ref().map_or(0, |_| order.prompts.original.len());
+            logprobs += order.logprobs.map_or(0, |top| choices * scored * (top + 1));
+            require!(
+                logprobs <= MAX_LOGPROBS,
+                "logprobs",
+                "the limit is {MAX_LOGPROBS} in one answer; lower `max_tokens` or `n`"
+            );
             // A grammar decides where its answer ends: anything that ended it sooner would leave it invalid.
             let ignores_end = options.ignore_eos == Some(true) && order.grammar.is_none();
             for choice in 0..choices as u64 {
@@ -168,7 +177,7 @@ impl Service {
 
     /// More sequences than the batch and queue hold could never be admitted, however long the client retried.
     pub(super) fn require_capacity(&self, sequences: usize, param: &str) -> Result<()> {
-        let limit = self.engine.limits().running + self.engine.limits().waiting;
+        let limit = self.engine.limits().capacity();
         require!(
             sequences <= limit,
             param,

@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, Semaphore};
 
-use super::{DetectionUsage, Subject};
+use super::{DetectionUsage, MAX_PASSES, Subject};
 use crate::detect::Scored;
 use crate::detect::classifier::{Classifier, Reading};
 use crate::engine::Admission;
 use crate::error::{Error, Result};
 use crate::service::off_thread;
-
-const MAX_PASSES: usize = 1024;
 
 pub struct SharedClassifier {
     pub classifier: Arc<Classifier>,

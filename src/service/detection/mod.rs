@@ -23,6 +23,8 @@ use crate::error::{Error, Result, require};
 use crate::model::hub;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// Windows of the source times stretches of the text.
+const MAX_PASSES: usize = 1024;
 const MAX_TEXT_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Debug, Default, Deserialize, ToSchema)]

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{DetectionUsage, Subject};
+use super::{DetectionUsage, MAX_PASSES, Subject};
 use crate::decode::contrast::Contrast;
 use crate::detect::{Reading, windows};
 use crate::engine::Admission;
 use crate::engine::job::{Job, WeakSource, WeakStream};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::files::{read_json, write_atomically};
 use crate::service::options::Options;
 use crate::service::{Service, off_thread};
@@ -96,7 +96,12 @@ impl Service {
             let source = subject.passages.join("\n\n");
             let places = self.tokenizer().encode_text(&source).map_err(Error::internal)?.1;
             let windows = windows(places.len(), size, size / LEAD_SHARE);
-            self.require_capacity(windows.len() * stretches.len(), "source")?;
+            let passes = windows.len() * stretches.len();
+            require!(
+                passes <= MAX_PASSES,
+                "source",
+                "with the text, it needs {passes} passes; the limit is {MAX_PASSES}"
+            );
             for window in windows {
                 let bytes = places[window].iter().cloned().reduce(|all, next| all.start..next.end).unwrap_or_default();
                 let documents = vec![Document::Text(source[bytes].to_owned())];
@@ -107,7 +112,6 @@ impl Service {
                 )?);
             }
         }
-        self.require_capacity(stretches.len(), "text")?;
 
         let mut jobs = Vec::new();
         for prompt in &prompts {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 pub use client::Client;
 pub use process::{Server, icd, refusal};
-pub use rig::Rig;
+pub use rig::{Rig, script};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -54,6 +54,12 @@ impl Readout for Certain {
     }
 }
 
+/// A hook that makes a model say `text` over and over.
+pub fn script(model: &str, text: &str) -> impl FnMut(&[Chunk]) -> anyhow::Result<Option<u32>> + use<> {
+    let mut tokens = Tokenizer::load(&fixture(model)).unwrap().encode(text).unwrap().into_iter().cycle();
+    move |chunks| Ok(chunks.iter().any(|chunk| chunk.outputs > 0).then(|| tokens.next().unwrap()))
+}
+
 pub struct Rig {
     client: Client,
     stop: Arc<Notify>,
@@ -90,11 +96,7 @@ impl Rig {
 
     /// A model that gives every request this reply, one request at a time. It must end in an end token.
     pub fn replying(model: &str, reply: &str) -> Self {
-        let tokens = Tokenizer::load(&fixture(model)).unwrap().encode(reply).unwrap();
-        let mut next = tokens.into_iter().cycle();
-        Self::start(model, &[], move |chunks| {
-            Ok(chunks.iter().any(|chunk| chunk.outputs > 0).then(|| next.next().unwrap()))
-        })
+        Self::start(model, &[], script(model, reply))
     }
 
     /// A model that takes a step only when the gate lets it.
