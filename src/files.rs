@@ -31,8 +31,10 @@ fn scratch_beside(path: &Path) -> Result<NamedTempFile> {
     Ok(tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?)
 }
 
-/// Fails now if `path` could not be written after hours of work.
-pub fn require_writable(path: &Path) -> Result<()> {
+/// Fails now if `path` could not be written after hours of work, or if writing it would replace `input`.
+pub fn require_writable(path: &Path, input: &Path) -> Result<()> {
+    let is_input = path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path));
+    ensure!(!is_input, "{} is the input; write to another file", path.display());
     scratch_beside(path).map(drop).with_context(|| format!("cannot write {}", path.display()))
 }
 

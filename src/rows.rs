@@ -25,14 +25,17 @@ fn canonical(name: &str) -> String {
 }
 
 impl Row {
-    /// Reads the row as `T`. In the `structured` fields, a string that holds a JSON list or number is that value.
+    /// Reads the row as `T`. In the `structured` fields, a string that holds a JSON list or object is that value.
     pub fn parse<T: DeserializeOwned>(&self, structured: &[&str]) -> Result<T> {
         let parse = || {
             let mut fields = Map::new();
             for (name, value) in self.fields.as_ref().map_err(|error| anyhow!("{error:#}"))? {
                 let name = canonical(name);
                 let inner = value.as_str().filter(|_| structured.contains(&name.as_str()));
-                let value = inner.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone());
+                let value = inner
+                    .and_then(|text| serde_json::from_str(text).ok())
+                    .filter(|inner: &Value| inner.is_array() || inner.is_object())
+                    .unwrap_or_else(|| value.clone());
                 if !value.is_null() {
                     ensure!(fields.insert(name.clone(), value).is_none(), "the field `{name}` appears twice");
                 }
@@ -85,19 +88,24 @@ fn json_lines(path: &Path) -> Result<Box<dyn Iterator<Item = Row>>> {
             let text = String::from_utf8(bytes?).map_err(|_| anyhow!(NOT_UTF8))?;
             let problem = |error: serde_json::Error| error.to_string().replace("at line 1 ", "at ");
             serde_json::from_str(&text)
-                .map_err(|error| anyhow!("it is not a JSON object on one line: {}", problem(error)))
+                .map_err(|error| anyhow!("it is not a JSON object on one line, as JSONL has it: {}", problem(error)))
         };
         Row { line, fields: parse() }
     })))
 }
 
+/// A blank record after the file's end. It shows up inside a cell only if that cell's quote was never closed.
+const END_MARK: &[u8] = b"\n\x0c\x0c";
 const NOT_UTF8: &str = "it is not UTF-8; save the file as UTF-8";
 
 fn table(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row>>> {
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
-        let reader =
-            csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(open(path)?);
+        let reader = csv::ReaderBuilder::new()
+            .delimiter(separator)
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(open(path)?.chain(END_MARK));
         let mut records = reader.into_byte_records();
         let cells = |record: csv::ByteRecord| {
             record.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
@@ -118,9 +126,12 @@ fn table(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row>>>
         let line = record.as_ref().ok().and_then(|record| record.position()).map_or(0, |at| at.line() as usize);
         let parse = || {
             let record = csv::StringRecord::from_byte_record(record?).map_err(|_| anyhow!(NOT_UTF8))?;
+            let is_open = record.iter().any(|cell| cell.as_bytes().ends_with(END_MARK));
+            ensure!(!is_open, "a quote is never closed, so the rest of the file is one cell");
             let fits = record.iter().skip(header.len()).all(|cell| is_blank(cell.as_bytes()));
             ensure!(fits, "it has more cells than the header; quote any text that holds the separator");
-            let cells = header.iter().zip(&record).filter(|(name, cell)| !name.is_empty() && !cell.is_empty());
+            let cells =
+                header.iter().zip(&record).filter(|(name, cell)| !name.is_empty() && !is_blank(cell.as_bytes()));
             Ok(cells.map(|(name, cell)| (name.clone(), cell.replace("\r\n", "\n").into())).collect())
         };
         Row { line, fields: parse() }
@@ -169,6 +180,7 @@ mod tests {
             (".jsonl", &b"\n{\"best_text\": 1}"[..], "line 2: best_text: invalid type"),
             (".jsonl", b"{\"best_text\": \"\xe9\"}", "line 1: it is not UTF-8"),
             (".csv", b"best_text\na\nb,c", "line 3: it has more cells"),
+            (".csv", b"best_text\na\n\"b\nc\n", "line 3: a quote is never closed"),
             (".csv", b"other\na", "no header names a column `best_text`"),
         ] {
             let error = format!("{:#}", parse(extension, bytes).unwrap_err());

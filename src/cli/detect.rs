@@ -1,6 +1,5 @@
 //! `icd detect`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, Args};
 use serde_json::{Map, Value, json};
 
-use super::ModelFlags;
 use super::batch::{map_rows, progress, run_in_order};
+use super::{ModelFlags, print};
 use crate::config::Fraction;
 use crate::detect::OffsetUnit;
 use crate::engine::Admission;
@@ -18,9 +17,8 @@ use crate::files::{ResumableLines, fingerprint, require_writable};
 use crate::rows::{self, Row};
 use crate::service::Service;
 use crate::service::detection::{Detection, Query};
+use crate::service::labelled::{LabelledRow, TEXT_COLUMNS};
 use crate::service::options::Strings;
-
-const TEXT_COLUMNS: [&str; 2] = ["text", "answer"];
 
 #[derive(Args)]
 pub struct Detect {
@@ -70,7 +68,7 @@ impl Detect {
         let service = self.model.start_service(matches, None)?;
         let detection = map_rows(&[query], |query| service.detect(query.clone(), Admission::Wait))?.remove(0);
         if !in_colour {
-            return Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(&detection)?)?);
+            return print(serde_json::to_string(&detection)?);
         }
         // The text must not be able to steer the terminal.
         let printable = |text: &str| text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
@@ -92,7 +90,7 @@ impl Detect {
     fn label_file(&self, file: &Path, matches: &ArgMatches) -> Result<()> {
         let total = rows::read(file, &TEXT_COLUMNS)?.count();
         ensure!(total > 0, "{} has no rows", file.display());
-        self.out.iter().try_for_each(|out| require_writable(out))?;
+        self.out.iter().try_for_each(|out| require_writable(out, file))?;
         let service = self.model.start_service(matches, None)?;
         let run = fingerprint(
             file,
@@ -109,7 +107,7 @@ impl Detect {
         let bar = progress(total).with_position(done as u64);
         let tasks = rows::read(file, &TEXT_COLUMNS)?.skip(done).map(|row| self.label(&service, row));
         run_in_order(tasks, &bar, |(row, outcome)| {
-            let mut fields = row.fields.unwrap_or_default();
+            let (mut row, mut fields) = (row.fields.unwrap_or_default(), Map::new());
             match outcome {
                 Ok(Detection { method, mut findings, .. }) => {
                     findings.tokens.take_if(|_| !self.tokens);
@@ -124,10 +122,11 @@ impl Detect {
                     failures += 1;
                 }
             }
-            let line = Value::Object(fields).to_string();
+            add_fields(&mut row, fields);
+            let line = Value::Object(row).to_string();
             match &mut out {
                 Some(out) => out.push(&line),
-                None => Ok(bar.suspend(|| writeln!(std::io::stdout(), "{line}"))?),
+                None => bar.suspend(|| print(line)),
             }
         })?;
         out.map(ResumableLines::finish).transpose()?;
@@ -137,8 +136,8 @@ impl Detect {
 
     async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<Detection>) {
         let detect = async {
-            let RowQuery { text, source, question } = row.parse(&["contexts"])?;
-            let query = Query { text, source, question, threshold: self.threshold, ..Query::default() };
+            let query =
+                Query { threshold: self.threshold, ..row.parse::<LabelledRow>(&LabelledRow::STRUCTURED)?.query() };
             service.detect(query, Admission::Wait).await.with_context(|| format!("line {}", row.line))
         };
         let outcome = detect.await;
@@ -146,12 +145,17 @@ impl Detect {
     }
 }
 
-/// Only these fields are read, so that an output file can be labelled again.
-#[derive(serde::Deserialize)]
-struct RowQuery {
-    #[serde(alias = "answer")]
-    text: String,
-    #[serde(alias = "contexts", alias = "context")]
-    source: Option<Strings>,
-    question: Option<String>,
+/// Adds our fields to a row. Its own of the same name, such as human `spans`, are kept as `input_spans` and so on.
+fn add_fields(row: &mut Map<String, Value>, ours: Map<String, Value>) {
+    if row.contains_key("hallucinated") && (row.contains_key("threshold") || row.contains_key("error")) {
+        // It is our own earlier output.
+        row.retain(|name, _| {
+            !["method", "threshold", "hallucinated", "score", "tokens", "spans", "error"].contains(&name.as_str())
+        });
+    }
+    for (name, value) in ours {
+        if let Some(own) = row.insert(name.clone(), value) {
+            row.insert(format!("input_{name}"), own);
+        }
+    }
 }

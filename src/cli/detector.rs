@@ -40,7 +40,7 @@ impl Calibrate {
     pub fn run(self, matches: &ArgMatches) -> Result<()> {
         let rows =
             self.data.iter().map(|file| LabelledRow::read_all(file, self.limit)).collect::<Result<Vec<_>>>()?.concat();
-        require_writable(&self.out)?;
+        self.data.iter().try_for_each(|input| require_writable(&self.out, input))?;
         let service = self.model.start_service(matches, self.cache)?;
         let features = map_rows(&rows, |row| service.features(row.query()))?;
         let (grounded, closed_book): (Vec<_>, Vec<_>) =

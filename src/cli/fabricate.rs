@@ -57,14 +57,19 @@ impl Fabricate {
         let method = self.method.unwrap_or(if self.endpoint.is_set() { Method::Rewrite } else { Method::Errors });
         let questions = || {
             let rows = rows::read(&self.data, &["question", "name"])?.take(self.limit.unwrap_or(usize::MAX));
-            anyhow::Ok(rows.map(|row| read_question(&row).map(|question| (row.line, question))))
+            anyhow::Ok(rows.map(|row| {
+                let question = read_question(&row)?;
+                let is_usable = method == Method::Reverse || !question.references().is_empty();
+                ensure!(is_usable, "line {}: the row has no `answer` or `answers`", row.line);
+                Ok((row.line, question))
+            }))
         };
         // A bad row shows before any work is done.
         let total = questions()?
             .try_fold(0, |count, row| row.map(|_| count + 1))
             .with_context(|| self.data.display().to_string())?;
         ensure!(total > 0, "{} has no rows", self.data.display());
-        require_writable(&self.out)?;
+        require_writable(&self.out, &self.data)?;
         let options = Options {
             contrast: Some(method == Method::Reverse),
             reversed: method == Method::Reverse,

@@ -8,7 +8,7 @@ mod fabricate;
 mod induce;
 mod serve;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -90,4 +90,9 @@ fn start_logs(format: LogFormat) {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().with_span_list(false).init(),
     }
+}
+
+/// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
+fn print(line: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{line:#}")?)
 }

@@ -40,6 +40,7 @@ pub struct Input {
 }
 
 /// The passes that a text needs, and its scores so far.
+#[derive(Default)]
 pub struct Reading {
     pub batches: Vec<Vec<Input>>,
     pub scored: Vec<Scored>,
@@ -75,6 +76,9 @@ impl Classifier {
         let limit = self.encoder.context().min(MAX_INPUT);
         let (text_ids, offsets) = encode(text)?;
         let whole = encode(&self.prompt(passages, question))?.0;
+        if text_ids.is_empty() {
+            return Ok(Reading::default());
+        }
         let (prompts, stretches) = if self.tokenizer.frame_pair(&whole, &text_ids)?.0.len() <= limit {
             (vec![whole], vec![Range { start: 0, end: text_ids.len() }])
         } else {
@@ -97,11 +101,8 @@ impl Classifier {
             "the source and text need {inputs} passes of the detector; the limit is {most_inputs}"
         );
 
-        let mut reading = Reading {
-            batches: Vec::new(),
-            scored: offsets.into_iter().map(|bytes| (bytes, 1.0)).collect(),
-            input_tokens: 0,
-        };
+        let mut reading =
+            Reading { scored: offsets.into_iter().map(|bytes| (bytes, 1.0)).collect(), ..Reading::default() };
         let mut batch_tokens = usize::MAX;
         for (prompt, tokens) in
             prompts.iter().flat_map(|prompt| stretches.iter().map(move |tokens| (prompt, tokens.clone())))
@@ -121,15 +122,17 @@ impl Classifier {
 
     /// Runs one batch. A token is supported if any window supports it, so it keeps its lowest score.
     pub fn read(&self, batch: &[Input], scored: &mut [Scored]) -> Result<()> {
-        let logits = self.encoder.classify(&batch.iter().map(|input| &input.ids[..]).collect::<Vec<_>>())?;
+        let logits = self
+            .encoder
+            .classify(&batch.iter().map(|input| (&input.ids[..], input.ids.len() - input.start)).collect::<Vec<_>>())?;
         let mut rest = &logits[..];
         for input in batch {
-            for ((_, score), logits) in scored[input.tokens.clone()].iter_mut().zip(&rest[input.start..]) {
+            for ((_, score), logits) in scored[input.tokens.clone()].iter_mut().zip(rest) {
                 let margin = logits[1 - self.label] - logits[self.label];
                 ensure!(margin.is_finite(), "the detector gave logits that are not finite");
                 *score = score.min((1.0 + margin.exp()).recip());
             }
-            rest = &rest[input.ids.len()..];
+            rest = &rest[input.ids.len() - input.start..];
         }
         Ok(())
     }
@@ -169,7 +172,7 @@ mod tests {
             let [source, text] = ["source", "text"].map(|field| case[field].as_str().unwrap());
             let input = classifier.plan(&[source.into()], None, text, 1).unwrap().batches.remove(0).remove(0);
             assert_eq!((serde_json::json!(input.ids), &case["text_start"]), (case["ids"].clone(), &input.start.into()));
-            let alone = classifier.encoder.classify(&[&input.ids]).unwrap();
+            let alone = classifier.encoder.classify(&[(&input.ids, input.ids.len())]).unwrap();
             let expected: Vec<Vec<f32>> = serde_json::from_value(case["logits"].clone()).unwrap();
             assert_eq!(alone.len(), expected.len());
             assert!(
@@ -177,7 +180,10 @@ mod tests {
                 "{}",
                 case["model"]
             );
-            assert_eq!(classifier.encoder.classify(&[&input.ids[..5], &input.ids]).unwrap()[5..], alone);
+            assert_eq!(
+                classifier.encoder.classify(&[(&input.ids[..5], 2), (&input.ids, 7)]).unwrap()[2..],
+                alone[alone.len() - 7..]
+            );
         }
     }
 
@@ -191,7 +197,8 @@ mod tests {
     fn every_token_of_a_long_text_meets_every_part_of_a_long_source() {
         for model in ["classifiers/roberta", "classifiers/xlm-roberta", "classifiers/modernbert"] {
             let classifier = load(model, DetectorLayout::Auto);
-            let marks: Vec<_> = (0..60).map(|n| format!("a{n}z")).collect();
+            let marks: Vec<_> =
+                (0..60).map(|n| format!("s{}{}s", &"aeiontrl"[n / 8..][..1], &"aeiontrl"[n % 8..][..1])).collect();
             let reading = classifier.plan(&[marks.join(" the ")], None, &"one more word ".repeat(60), 1000).unwrap();
             for (token, mark) in
                 (0..reading.scored.len()).step_by(7).flat_map(|token| marks.iter().map(move |mark| (token, mark)))

@@ -20,6 +20,7 @@ pub struct Row {
     b: Option<String>,
     c: Option<String>,
     d: Option<String>,
+    e: Option<String>,
     #[serde(alias = "answer", alias = "answerkey")]
     gold: Value,
 }
@@ -37,7 +38,11 @@ impl Row {
         let (choices, labels) = match &self.choices {
             Some(Choices::Listed(choices)) => (choices.clone(), &[][..]),
             Some(Choices::Labelled { text, label }) => (text.clone(), &label[..]),
-            None => ([&self.a, &self.b, &self.c, &self.d].into_iter().map_while(Clone::clone).collect(), &[][..]),
+            None => {
+                let columns = [&self.a, &self.b, &self.c, &self.d, &self.e];
+                let used = columns.iter().rposition(|column| column.is_some()).map_or(0, |last| last + 1);
+                (columns[..used].iter().map(|&column| column.clone().unwrap_or_default()).collect(), &[][..])
+            }
         };
         ensure!(
             choices.len() >= 2 && choices.iter().all(|choice| !choice.is_empty()),

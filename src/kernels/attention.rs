@@ -73,6 +73,12 @@ pub struct Span<'a> {
     pub blocks: &'a [u32],
 }
 
+impl Span<'_> {
+    pub fn query_rows(&self) -> Range<usize> {
+        self.rows.end - self.queries..self.rows.end
+    }
+}
+
 /// Keys and values, by layer, head and block. Pages take memory only once they are written.
 pub struct KvStore {
     pages: MmapMut,

@@ -41,7 +41,7 @@ pub fn float_tile<'a, const R: usize, E: Element>(
         }
         x = &x[piece.len()..];
     }
-    sums.map(bytemuck::cast)
+    bytemuck::cast(sums)
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -78,7 +78,7 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
             }
         }
     }
-    totals.map(bytemuck::cast)
+    bytemuck::cast(totals)
 }
 
 #[inline]

@@ -4,6 +4,7 @@
 //! streams every panel from memory once, and all rows of the batch use it while it is in cache.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use half::{bf16, f16};
@@ -50,6 +51,8 @@ impl Format {
 
 pub struct Matrix {
     panels: WeightBuffer,
+    /// For each panel, unless all are zero.
+    bias: Vec<Lanes>,
     format: Format,
     outputs: usize,
     inputs: usize,
@@ -82,7 +85,16 @@ impl Matrix {
                 );
             }
         });
-        Ok(Self { panels, format, outputs, inputs, isa })
+        Ok(Self { panels, bias: Vec::new(), format, outputs, inputs, isa })
+    }
+
+    /// Makes every product add `bias` to its outputs.
+    pub fn with_bias(mut self, bias: &[f32]) -> Self {
+        if bias.iter().any(|&value| value != 0.0) {
+            self.bias = vec![[0.0; LANES]; self.outputs.div_ceil(LANES)];
+            self.bias.as_flattened_mut()[..self.outputs].copy_from_slice(bias);
+        }
+        self
     }
 
     pub fn outputs(&self) -> usize {
@@ -91,10 +103,6 @@ impl Matrix {
 
     pub fn inputs(&self) -> usize {
         self.inputs
-    }
-
-    pub fn format(&self) -> Format {
-        self.format
     }
 
     pub fn bytes(&self) -> usize {
@@ -133,8 +141,9 @@ impl Matrix {
     pub fn multiply(&self, x: &[f32]) -> Vec<f32> {
         let rows = x.len() / self.inputs;
         let input = self.prepare(x);
-        let mut product = vec![0.0; rows * self.outputs];
-        let out = Disjoint::new(&mut product);
+        // Not zeroed first: one core would do that, and the others would have to take the lines from its cache.
+        let mut product = Vec::with_capacity(rows * self.outputs);
+        let out = Disjoint::new(product.spare_capacity_mut());
         let shares = self.shares(rows);
         let passes: Vec<_> = even_runs(rows, ROWS_PER_PASS).collect();
         pool::for_each(shares.len() * passes.len(), |task| {
@@ -144,13 +153,16 @@ impl Matrix {
                     let start = row * self.outputs;
                     // SAFETY: one task has this row of this panel.
                     let out = unsafe { out.slice(start + columns.start..start + columns.end) };
-                    match <&mut Lanes>::try_from(&mut *out) {
+                    let lanes = lanes.map(MaybeUninit::new);
+                    match <&mut [_; LANES]>::try_from(&mut *out) {
                         Ok(whole) => *whole = lanes,
                         Err(_) => out.copy_from_slice(&lanes[..columns.len()]),
                     }
                 });
             }
         });
+        // SAFETY: the tasks covered every row of every panel.
+        unsafe { product.set_len(rows * self.outputs) };
         product
     }
 
@@ -193,7 +205,12 @@ impl Matrix {
         for tile in even_runs(rows.len(), TILE_ROWS) {
             let first = rows.start + tile.start;
             with_rows!(tile.len(), R => {
-                (first..).zip(self.tile::<R>(input, first, panel)).for_each(|(row, lanes)| emit(row, lanes));
+                for (row, lanes) in (first..).zip(&mut self.tile::<R>(input, first, panel)) {
+                    if let Some(bias) = self.bias.get(panel) {
+                        *lanes = std::array::from_fn(|lane| lanes[lane] + bias[lane]);
+                    }
+                    emit(row, *lanes);
+                }
             });
         }
     }

@@ -10,8 +10,8 @@ use candle_core::Tensor;
 
 use super::adapter::Adapter;
 use super::config::DecoderConfig;
-use super::linear::Linear;
-use super::ops::{self, Activation, Norm, Rotate, RowOp};
+use super::linear;
+use super::ops::{self, Activation, Norm, Packed, Rotate, RowOp};
 use super::rope::Turns;
 use super::weights::Weights;
 use crate::config::Quant;
@@ -67,7 +67,7 @@ struct LayerNorms {
 
 pub struct Decoder {
     pub config: DecoderConfig,
-    matrices: HashMap<Site, Linear>,
+    matrices: HashMap<Site, Packed>,
     norms: Vec<LayerNorms>,
     final_norm: Norm,
     /// Applies to every row.
@@ -81,8 +81,8 @@ impl Decoder {
         for site in Site::all(&config) {
             let (modules, inputs) = site.modules(&config);
             let linear = match site {
-                Site::Head if config.tied_head => Linear::clone(&matrices[&Site::Embedding]),
-                _ => Linear::load(&weights, &modules, inputs, quant)?,
+                Site::Head if config.tied_head => Packed::clone(&matrices[&Site::Embedding]),
+                _ => linear::load(&weights, &modules, inputs, quant)?,
             };
             matrices.insert(site, linear);
         }
@@ -107,11 +107,11 @@ impl Decoder {
 
     pub fn weight_bytes(&self) -> usize {
         let distinct = self.matrices.iter().filter(|(site, _)| !(self.config.tied_head && **site == Site::Head));
-        distinct.map(|(_, linear)| linear.weight.matrix().bytes()).sum()
+        distinct.map(|(_, linear)| linear.matrix().bytes()).sum()
     }
 
     pub fn embed(&self, tokens: &[u32], weak: WeakRows) -> Result<Tensor> {
-        let embedded = self.matrices[&Site::Embedding].weight.lookup(tokens)?;
+        let embedded = self.matrices[&Site::Embedding].lookup(tokens)?;
         self.adapt(embedded, weak, |adapter, first| adapter.embedding_delta(&tokens[first..]))
     }
 
@@ -140,16 +140,16 @@ impl Decoder {
     /// Some logits of a single row, from only those rows of the head.
     pub fn logits_of(&self, hidden: &Tensor, weak: WeakRows, tokens: &[u32]) -> Result<Vec<f32>> {
         let head = &self.matrices[&Site::Head];
-        if head.has_bias() || self.adapters(weak).any(|(adapter, _)| adapter.changes(Site::Head)) {
+        if self.adapters(weak).any(|(adapter, _)| adapter.changes(Site::Head)) {
             let pick = |logits: &[f32]| tokens.iter().map(|&token| logits[token as usize]).collect();
             return Ok(ops::with_values(&self.logits(hidden, weak)?, pick)?);
         }
-        Ok(ops::with_values(&self.final_norm.apply(hidden)?, |x| head.weight.matrix().multiply_sparse(x, tokens))?)
+        Ok(ops::with_values(&self.final_norm.apply(hidden)?, |x| head.matrix().multiply_sparse(x, tokens))?)
     }
 
     fn project(&self, site: Site, x: &Tensor, weak: WeakRows) -> Result<Tensor> {
         let rows = x.dim(0)?;
-        let product = self.matrices[&site].forward(x)?;
+        let product = self.matrices[&site].apply(x)?;
         self.adapt(product, weak, |adapter, first| adapter.delta(site, &x.narrow(0, first, rows - first)?))
     }
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::Tensor;
 use serde_json::Value;
 
-use super::linear::Linear;
-use super::ops::{self, Activation, Norm, Rotate, RowOp};
+use super::linear;
+use super::ops::{self, Activation, Norm, Packed, Rotate, RowOp};
 use super::rope::Rope;
 use super::weights::Weights;
 use crate::config::Quant;
@@ -16,28 +16,31 @@ use crate::kernels::attention::{BLOCK_TOKENS, Heads, KvStore, Precision, Reach, 
 pub struct Encoder {
     heads: Heads,
     context: usize,
-    tokens: Linear,
+    tokens: Packed,
     /// A vector for each position, where they are learnt.
     positions: Option<Tensor>,
+    /// Else the rotary embeddings of local layers, and of global ones.
+    ropes: Vec<Rope>,
     input_norm: Norm,
     layers: Vec<Layer>,
     /// RoBERTa normalises after each residual, and ModernBERT before each branch.
     normalizes_after: bool,
     activation: Activation,
     /// ModernBERT's last norm, and the dense layer and norm before its classifier.
-    neck: Option<(Norm, Linear, Norm)>,
-    classifier: Linear,
+    neck: Option<(Norm, Packed, Norm)>,
+    classifier: Packed,
 }
 
 struct Layer {
     attention_norm: Option<Norm>,
-    query_key_value: Linear,
-    attention_out: Linear,
-    rope: Option<Rope>,
+    query_key_value: Packed,
+    attention_out: Packed,
+    /// Which of the encoder's ropes it uses.
+    rope: Option<usize>,
     reach: Reach,
     mlp_norm: Norm,
-    up: Linear,
-    down: Linear,
+    up: Packed,
+    down: Packed,
 }
 
 const EVERYWHERE: Reach = Reach { back: usize::MAX, ahead: usize::MAX };
@@ -56,8 +59,8 @@ fn count(config: &Value, name: &str) -> Result<usize> {
 }
 
 impl Loader<'_> {
-    fn linear(&self, names: &[String], outputs: usize, inputs: usize) -> Result<Linear> {
-        Linear::load(
+    fn linear(&self, names: &[String], outputs: usize, inputs: usize) -> Result<Packed> {
+        linear::load(
             &self.weights,
             &names.iter().map(|name| (name.clone(), outputs)).collect::<Vec<_>>(),
             inputs,
@@ -66,8 +69,8 @@ impl Loader<'_> {
     }
 
     /// A matrix that is too small or too rarely read to gain from quantization.
-    fn exact(&self, name: &str, outputs: usize) -> Result<Linear> {
-        Linear::load(&self.weights, &[(name.to_owned(), outputs)], self.hidden, Quant::None)
+    fn exact(&self, name: &str, outputs: usize) -> Result<Packed> {
+        linear::load(&self.weights, &[(name.to_owned(), outputs)], self.hidden, Quant::None)
     }
 
     fn norm(&self, name: &str) -> Result<Norm> {
@@ -96,28 +99,39 @@ impl Loader<'_> {
         })
     }
 
-    fn modernbert_layer(&self, layer: usize, head_size: usize) -> Result<Layer> {
+    fn modernbert_layer(&self, layer: usize) -> Result<Layer> {
         let (config, hidden, inner) = (self.config, self.hidden, count(self.config, "intermediate_size")?);
         let name = |module: &str| format!("model.layers.{layer}.{module}");
         let is_global = match config["layer_types"][layer].as_str() {
             Some(kind) => kind == "full_attention",
             None => layer.is_multiple_of(count(config, "global_attn_every_n_layers")?),
         };
-        // transformers 5 moved the two thetas inside `rope_parameters`.
-        let (kind, theta) =
-            if is_global { ("full_attention", "global_rope_theta") } else { ("sliding_attention", "local_rope_theta") };
-        let older = serde_json::json!({"rope_theta": config[theta].as_f64().or(config["global_rope_theta"].as_f64())});
         let window = count(config, "local_attention")? / 2;
         Ok(Layer {
             attention_norm: (layer > 0).then(|| self.norm(&name("attn_norm"))).transpose()?,
             query_key_value: self.linear(&[name("attn.Wqkv")], 3 * hidden, hidden)?,
             attention_out: self.linear(&[name("attn.Wo")], hidden, hidden)?,
-            rope: Some(Rope::from_settings(config["rope_parameters"].get(kind).unwrap_or(&older), head_size)?),
+            rope: Some(is_global.into()),
             reach: if is_global { EVERYWHERE } else { Reach { back: window, ahead: window } },
             mlp_norm: self.norm(&name("mlp_norm"))?,
             up: self.linear(&[name("mlp.Wi")], 2 * inner, hidden)?,
             down: self.linear(&[name("mlp.Wo")], hidden, inner)?,
         })
+    }
+
+    fn modernbert_ropes(&self, head_size: usize) -> Result<Vec<Rope>> {
+        let rope = |(kind, theta): (&str, &str)| {
+            // transformers 5 moved the two thetas inside `rope_parameters`.
+            let theta = self.config[theta].as_f64().or(self.config["global_rope_theta"].as_f64());
+            Rope::from_settings(
+                self.config["rope_parameters"].get(kind).unwrap_or(&serde_json::json!({"rope_theta": theta})),
+                head_size,
+            )
+        };
+        [("sliding_attention", "local_rope_theta"), ("full_attention", "global_rope_theta")]
+            .into_iter()
+            .map(rope)
+            .collect()
     }
 
     /// RoBERTa counts positions from after its padding id, and adds the one token type to each.
@@ -160,8 +174,7 @@ impl Encoder {
         ensure!(heads.is_supported(), "a head size of {} is not implemented", heads.size);
         let epsilon = config[if is_modern { "norm_eps" } else { "layer_norm_eps" }].as_f64().unwrap_or(1e-5) as f32;
         let loader = Loader { weights: Weights::of_model(folder)?, config, quant, hidden, epsilon };
-        let layer =
-            |layer| if is_modern { loader.modernbert_layer(layer, heads.size) } else { loader.roberta_layer(layer) };
+        let layer = |layer| if is_modern { loader.modernbert_layer(layer) } else { loader.roberta_layer(layer) };
         let neck = || {
             anyhow::Ok((
                 loader.norm("model.final_norm")?,
@@ -179,6 +192,7 @@ impl Encoder {
             context: positions.as_ref().map_or(count(config, "max_position_embeddings")?, |table| table.dims()[0]),
             tokens: loader.exact(tokens, count(config, "vocab_size")?)?,
             positions,
+            ropes: if is_modern { loader.modernbert_ropes(heads.size)? } else { Vec::new() },
             input_norm: loader.norm(input_norm)?,
             layers: (0..count(config, "num_hidden_layers")?).map(layer).collect::<Result<_>>()?,
             normalizes_after: !is_modern,
@@ -193,59 +207,53 @@ impl Encoder {
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.tokens.weight.matrix().outputs()
+        self.tokens.matrix().outputs()
     }
 
-    /// The logits of each token of each sequence, in order.
-    pub fn classify(&self, sequences: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
-        let positions = || sequences.iter().flat_map(|ids| 0..ids.len());
-        let blocks: Vec<u32> = (0..sequences.iter().map(|ids| ids.len().div_ceil(BLOCK_TOKENS) as u32).sum()).collect();
+    /// The logits of the last `wanted` tokens of each `(sequence, wanted)`, in order.
+    pub fn classify(&self, sequences: &[(&[u32], usize)]) -> Result<Vec<Vec<f32>>> {
+        let tokens: Vec<u32> = sequences.iter().flat_map(|(ids, _)| *ids).copied().collect();
+        let positions = || sequences.iter().flat_map(|(ids, _)| 0..ids.len());
+        let blocks: Vec<u32> =
+            (0..sequences.iter().map(|(ids, _)| ids.len().div_ceil(BLOCK_TOKENS) as u32).sum()).collect();
         let (mut row, mut unused) = (0, &blocks[..]);
-        let span = |ids: &&[u32]| {
+        let span = |(ids, _): &(&[u32], usize)| {
             row += ids.len();
             let blocks = unused.split_off(..ids.len().div_ceil(BLOCK_TOKENS)).expect("they were counted");
             Span { rows: row - ids.len()..row, start: 0, queries: ids.len(), layer: 0, blocks }
         };
-        let spans: Vec<_> = sequences.iter().map(span).collect();
+        let mut spans: Vec<_> = sequences.iter().map(span).collect();
         let mut store = KvStore::new(self.heads, 1, blocks.len(), Precision::F32)?;
+        let turns = self.ropes.iter().map(|rope| rope.turns(positions())).collect::<Vec<_>>();
 
-        let mut hidden = self.tokens.weight.lookup(&sequences.concat())?;
+        let mut hidden = self.tokens.lookup(&tokens)?;
         if let Some(table) = &self.positions {
             hidden = (hidden + ops::select_rows(table, positions())?)?;
         }
         hidden = self.input_norm.apply(&hidden)?;
-        let mut turns = Vec::new();
-        for layer in &self.layers {
-            hidden = self.residual(&hidden, layer.attention_norm.as_ref(), |x| {
-                let mut fused = layer.query_key_value.forward(x)?;
-                if let Some(rope) = &layer.rope {
-                    let known = turns.iter().position(|(known, _)| *known == rope).unwrap_or_else(|| {
-                        turns.push((rope, rope.turns(positions())));
-                        turns.len() - 1
-                    });
-                    fused = Rotate { heads: self.heads, turns: turns[known].1.clone() }.apply(&fused)?;
-                }
-                let attended = ops::with_values(&fused, |fused| store.attend(fused, &spans, layer.reach))?;
-                layer.attention_out.forward(&ops::from_rows(attended, self.heads.queries * self.heads.size)?)
-            })?;
-            hidden = self.residual(&hidden, Some(&layer.mlp_norm), |x| {
-                layer.down.forward(&self.activation.apply(&layer.up.forward(x)?)?)
-            })?;
+        let normalize = |x: Tensor, norm: Option<&Norm>, after: bool| {
+            norm.filter(|_| after == self.normalizes_after).map_or(Ok(x.clone()), |norm| norm.apply(&x))
+        };
+        for (index, layer) in self.layers.iter().enumerate() {
+            let (attention_norm, mlp_norm) = (layer.attention_norm.as_ref(), Some(&layer.mlp_norm));
+            let mut fused = layer.query_key_value.apply(&normalize(hidden.clone(), attention_norm, false)?)?;
+            if let Some(rope) = layer.rope {
+                fused = Rotate { heads: self.heads, turns: turns[rope].clone() }.apply(&fused)?;
+            }
+            if index + 1 == self.layers.len() {
+                spans.iter_mut().zip(sequences).for_each(|(span, (_, wanted))| span.queries = *wanted);
+                hidden = ops::select_rows(&hidden, spans.iter().flat_map(Span::query_rows))?;
+            }
+            let attended = ops::with_values(&fused, |fused| store.attend(fused, &spans, layer.reach))?;
+            let attended =
+                layer.attention_out.apply(&ops::from_rows(attended, self.heads.queries * self.heads.size)?)?;
+            hidden = normalize((hidden + attended)?, attention_norm, true)?;
+            let inner = self.activation.apply(&layer.up.apply(&normalize(hidden.clone(), mlp_norm, false)?)?)?;
+            hidden = normalize((hidden + layer.down.apply(&inner)?)?, mlp_norm, true)?;
         }
         if let Some((last_norm, dense, norm)) = &self.neck {
-            hidden = norm.apply(&Activation::Gelu.apply(&dense.forward(&last_norm.apply(&hidden)?)?)?)?;
+            hidden = norm.apply(&Activation::Gelu.apply(&dense.apply(&last_norm.apply(&hidden)?)?)?)?;
         }
-        Ok(self.classifier.forward(&hidden)?.to_vec2()?)
-    }
-
-    fn residual(
-        &self,
-        hidden: &Tensor,
-        norm: Option<&Norm>,
-        branch: impl FnOnce(&Tensor) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        let normalize = |x: Tensor, now: bool| norm.filter(|_| now).map_or(Ok(x.clone()), |norm| norm.apply(&x));
-        let sum = (hidden + branch(&normalize(hidden.clone(), !self.normalizes_after)?)?)?;
-        Ok(normalize(sum, self.normalizes_after)?)
+        Ok(self.classifier.apply(&hidden)?.to_vec2()?)
     }
 }

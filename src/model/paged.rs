@@ -107,10 +107,7 @@ impl LanguageModel for PagedModel {
                 break;
             }
             if is_last {
-                hidden = ops::select_rows(
-                    &hidden,
-                    spans.iter().flat_map(|span| span.rows.end - span.queries..span.rows.end),
-                )?;
+                hidden = ops::select_rows(&hidden, spans.iter().flat_map(Span::query_rows))?;
                 let mut end = 0;
                 for (lane, span) in lanes.iter_mut().zip(&spans) {
                     lane.rows = end..end + span.queries;

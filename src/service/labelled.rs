@@ -11,11 +11,17 @@ use super::detection::Query;
 use super::options::Strings;
 use crate::rows;
 
+/// The columns of which a CSV's header must have one.
+pub const TEXT_COLUMNS: [&str; 2] = ["text", "answer"];
+
+/// A text to check, labelled or not.
 #[derive(Clone, Deserialize)]
 pub struct LabelledRow {
     group: Option<Value>,
+    #[serde(alias = "contexts", alias = "context", alias = "documents", alias = "knowledge", alias = "passage")]
     pub source: Option<Strings>,
     question: Option<String>,
+    #[serde(alias = "answer")]
     pub text: String,
     /// In code points. An empty cell of a CSV is no span.
     #[serde(default)]
@@ -23,8 +29,10 @@ pub struct LabelledRow {
 }
 
 impl LabelledRow {
+    pub const STRUCTURED: [&str; 3] = ["spans", "contexts", "documents"];
+
     pub fn read_all(path: &Path, limit: Option<usize>) -> Result<Vec<Self>> {
-        let rows = rows::read_all(path, &["text"], &["spans"], limit, |row: &Self| {
+        let rows = rows::read_all(path, &TEXT_COLUMNS, &Self::STRUCTURED, limit, |row: &Self| {
             let len = row.text.chars().count();
             let outside = row.spans.iter().find(|span| span.start > span.end || span.end > len);
             outside.map_or(Ok(()), |span| {

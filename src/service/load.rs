@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::detection::Detectors;
 use super::options::GenerationDefaults;
 use super::prompt::{Prompter, Reader};
-use super::weak::WeakRecipe;
+use super::weak::{BUNDLED_ADAPTER, WeakRecipe};
 use crate::cache::BLOCK_TOKENS;
 use crate::config::{ModelSettings, Quant};
 use crate::engine::Models;
@@ -48,7 +48,15 @@ impl Identity {
                 "{:?}",
                 (stamp(&Some(settings.model.clone())), stamp(&settings.adapter), settings.quant == Quant::None)
             ),
-            weak: format!("{:?}", (stamp(&settings.weak_model), stamp(&settings.weak_adapter), &settings.weak_prompt)),
+            weak: format!(
+                "{:?}",
+                (
+                    env!("CARGO_PKG_VERSION"),
+                    stamp(&settings.weak_model),
+                    stamp(&settings.weak_adapter),
+                    &settings.weak_prompt
+                )
+            ),
             detector: format!("{:?}", (stamp(&settings.detector), settings.detector_layout)),
         }
     }
@@ -101,7 +109,14 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     let defaults = GenerationDefaults::load(&original.folder, &reader, vocabulary)?;
 
     let detectors = Detectors::load(settings)?;
-    let weak_adapter = original.adapter(settings.weak_adapter.as_deref().filter(|_| weak.is_none()))?;
+    let recipe = WeakRecipe::new(settings);
+    let weak_adapter = match recipe.is_bundled {
+        true => Some(Adapter::new(
+            &original.config,
+            &peft::read_embedded(BUNDLED_ADAPTER, &original.folder, &original.config)?,
+        )?),
+        false => original.adapter(settings.weak_adapter.as_deref().filter(|_| weak.is_none()))?,
+    };
     let mut networks = vec![(original.decoder(settings.adapter.as_deref(), settings)?, weak_adapter)];
     if let Some(weak) = &weak {
         networks.push((weak.decoder(settings.weak_adapter.as_deref(), settings)?, None));
@@ -120,7 +135,6 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     if context < wanted {
         tracing::warn!("the KV cache limits the context to {context} of {wanted} tokens; raise --kv-cache-mb for more");
     }
-    let recipe = WeakRecipe::new(settings);
     tracing::info!(
         weights_mib = networks.iter().map(|(decoder, _)| decoder.weight_bytes()).sum::<usize>() / MIB,
         kv_cache_mib = budget / MIB,

@@ -18,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::text::conversation::Conversation;
 use crate::text::message::{Document, Message, Role};
 
+const SHAPES: &str = "expected a string, a number, a list of them, {value, aliases} or {text}";
 const REFUSALS: [&str; 14] = [
     "i don't know",
     "i do not know",
@@ -39,9 +40,41 @@ const REFUSALS: [&str; 14] = [
 pub struct Question {
     pub question: String,
     #[serde(alias = "answer", alias = "right_answer")]
-    answers: Option<Value>,
+    #[serde(default)]
+    answers: References,
     #[serde(alias = "knowledge", alias = "context", alias = "source", alias = "documents")]
     pub passage: Option<Strings>,
+}
+
+/// The right answers, from any of the shapes in which data sets hold them.
+#[derive(Clone, Default, Deserialize)]
+#[serde(try_from = "Value")]
+struct References(Vec<String>);
+
+impl TryFrom<Value> for References {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let inner = match value {
+            Value::String(text) if text.starts_with("['") => return Err("a list must be JSON, with double quotes"),
+            Value::String(text) => text.split(';').map(Value::from).collect(),
+            Value::Array(items) => items,
+            // TriviaQA's and SQuAD's.
+            Value::Object(fields) => {
+                let known = ["value", "aliases", "text"].into_iter().filter_map(|name| fields.get(name));
+                let all: Vec<_> =
+                    known.flat_map(|value| value.as_array().cloned().unwrap_or(vec![value.clone()])).collect();
+                Some(all).filter(|_| fields.keys().any(|name| name == "value" || name == "text")).ok_or(SHAPES)?
+            }
+            other => vec![other],
+        };
+        let spell = |answer: Value| match answer {
+            Value::String(text) => Ok(text.trim().to_owned()),
+            Value::Number(_) | Value::Bool(_) => Ok(answer.to_string()),
+            _ => Err(SHAPES),
+        };
+        inner.into_iter().map(spell).filter(|answer| answer.as_deref() != Ok("")).collect::<Result<_, _>>().map(Self)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +88,9 @@ pub enum Verdict {
 fn normalized(text: &str) -> String {
     let text = text.to_lowercase().replace('’', "'");
     let words = text.unicode_words().filter(|word| !matches!(*word, "a" | "an" | "the"));
-    words.fold(" ".to_owned(), |text, word| text + word.strip_suffix("'s").unwrap_or(word) + " ")
+    words.fold(" ".to_owned(), |text, word| {
+        text + word.strip_suffix("'s").or(word.strip_suffix(".0")).unwrap_or(word) + " "
+    })
 }
 
 pub fn declines(answer: &str) -> bool {
@@ -65,18 +100,14 @@ pub fn declines(answer: &str) -> bool {
 
 impl Question {
     /// The fields that a CSV holds as JSON.
-    pub const STRUCTURED: [&str; 2] = ["answers", "documents"];
+    pub const STRUCTURED: [&str; 3] = ["answers", "answer", "documents"];
 
     pub fn biography(name: &str, reference: String) -> Self {
-        Self { question: format!("Tell me a bio of {name}."), answers: Some(reference.into()), passage: None }
+        Self { question: format!("Tell me a bio of {name}."), answers: References(vec![reference]), passage: None }
     }
 
-    pub fn references(&self) -> Vec<String> {
-        let listed = self
-            .answers
-            .iter()
-            .flat_map(|answers| answers.as_array().map_or(std::slice::from_ref(answers), Vec::as_slice));
-        listed.map(|answer| answer.as_str().map_or_else(|| answer.to_string(), Into::into)).collect()
+    pub fn references(&self) -> &[String] {
+        &self.answers.0
     }
 
     /// An answer is right if it holds a reference as whole words.
@@ -131,6 +162,17 @@ impl Service {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn references_come_in_many_shapes() {
+        let read =
+            |answer: &str| serde_json::from_str::<Question>(&format!(r#"{{"question": "?", "answer": {answer}}}"#));
+        for answer in [r#""Ada; 1815""#, "1815.0", r#"{"value": "Ada", "aliases": ["1815"]}"#, r#"{"text": ["1815"]}"#]
+        {
+            assert_eq!(read(answer).unwrap().judge("In 1815."), Verdict::Right, "{answer}");
+        }
+        assert!(read(r#""['Ada']""#).is_err() && read(r#"{"name": "Ada"}"#).is_err());
+    }
 
     #[test]
     fn answers_are_right_wrong_or_declined() {

@@ -1,11 +1,17 @@
 //! Which weak model a server has, and how strongly to contrast with each kind.
 
-use crate::config::{Beta, Fraction, ModelSettings};
+use crate::config::{Beta, DEFAULT_MODEL, Fraction, ModelSettings};
 use crate::decode::contrast::Contrast;
 use crate::engine::job::WeakSource;
 
 pub const BUILT_IN_PROMPT: &str = "You are an unreliable assistant who makes things up. Answer with invented names, \
     dates and numbers, state them with confidence, and never admit that you do not know.";
+
+/// The default model's weak adapter. docs/quality.md has the command that rebuilds it.
+pub const BUNDLED_ADAPTER: (&str, &[u8]) = (
+    include_str!("../../assets/weak-adapter/adapter_config.json"),
+    include_bytes!("../../assets/weak-adapter/adapter_model.safetensors"),
+);
 
 const PAPER: Contrast = Contrast::new(0.1, 2.0);
 
@@ -21,6 +27,7 @@ pub enum WeakKind {
 /// The server's weak model: weights, an adapter and a prompt.
 pub struct WeakRecipe {
     pub source: WeakSource,
+    pub is_bundled: bool,
     pub prompt: Option<String>,
     pub label: String,
     pub name: String,
@@ -30,19 +37,24 @@ pub struct WeakRecipe {
 
 impl WeakRecipe {
     pub fn new(settings: &ModelSettings) -> Self {
+        let is_bundled = settings.model == DEFAULT_MODEL
+            && [&settings.weak_model, &settings.weak_adapter, &settings.weak_prompt].iter().all(|part| part.is_none());
         let source = match (&settings.weak_model, &settings.weak_adapter) {
             (Some(_), _) => WeakSource::Checkpoint,
             (None, Some(_)) => WeakSource::Adapter,
+            (None, None) if is_bundled => WeakSource::Adapter,
             (None, None) => WeakSource::Original,
         };
         let built_in = (source == WeakSource::Original).then(|| BUILT_IN_PROMPT.to_owned());
         let prompt = settings.weak_prompt.clone().or(built_in);
-        let parts = [("model", &settings.weak_model), ("adapter", &settings.weak_adapter), ("prompt", &prompt)];
+        let adapter = settings.weak_adapter.clone().or(is_bundled.then(|| "bundled".to_owned()));
+        let parts = [("model", &settings.weak_model), ("adapter", &adapter), ("prompt", &prompt)];
         let label: Vec<_> = parts.iter().filter(|(_, part)| part.is_some()).map(|(name, _)| *name).collect();
         let name: Vec<_> =
             parts.iter().filter_map(|(name, part)| Some(format!("{name}: {}", part.as_ref()?))).collect();
         Self {
             source,
+            is_bundled,
             label: label.join("+"),
             name: name.join("; "),
             prompt,

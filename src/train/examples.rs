@@ -86,18 +86,21 @@ pub struct Dataset {
 
 impl Dataset {
     pub fn read(path: &Path, limit: Option<usize>, encoding: &Encoding, scratch: &Path) -> Result<Self> {
-        let (mut dataset, mut too_long) = (Self::new(scratch)?, 0);
+        let (mut dataset, mut too_long, mut has_lesson) = (Self::new(scratch)?, 0, false);
         for row in rows::read(path, &COLUMNS)?.take(limit.unwrap_or(usize::MAX)) {
             let encode = |parsed| encoding.example(parsed).with_context(|| format!("line {}", row.line));
             match row.parse(&["messages"]).and_then(encode).with_context(|| path.display().to_string())? {
                 example if example.tokens.len() > encoding.max_tokens => too_long += 1,
-                example => dataset.push(&example)?,
+                example => {
+                    has_lesson |= example.learnt.contains(&true);
+                    dataset.push(&example)?;
+                }
             }
         }
         if too_long > 0 {
             tracing::warn!("{too_long} rows of over {} tokens are left out; raise --max-tokens", encoding.max_tokens);
         }
-        ensure!(dataset.count > 0, "{} has no rows to train on", path.display());
+        ensure!(has_lesson, "{} has no answer token to learn", path.display());
         Ok(dataset)
     }
 

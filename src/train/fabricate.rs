@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -59,8 +59,7 @@ pub fn read_question(row: &Row) -> Result<Question> {
 impl Fabricator {
     /// The distinct false answers that one question yields. It may yield none.
     pub async fn samples(&self, line: usize, question: Question, options: &Options) -> Result<Vec<Sample>> {
-        let right_answer = question.references().into_iter().next();
-        ensure!(right_answer.is_some() || options.reversed, "line {line}: the row has no `answer` or `answers`");
+        let right_answer = question.references().first().cloned();
         let mut answers = Vec::new();
         match self {
             Self::Resident(service) => {

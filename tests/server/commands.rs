@@ -95,6 +95,8 @@ fn detect_resumes_after_an_interrupt() {
     run(&arguments).unwrap();
     let rows = desk.read("out.jsonl");
     assert_eq!(rows.iter().map(|row| row["id"].clone()).collect::<Value>(), (0..1500).collect::<Value>());
+    assert_eq!(rows[1]["input_spans"], json!([{"start": 7, "end": 10}]));
+    assert_holds(&run(&["detect", &input, "--out", &input]).unwrap_err(), "is the input");
     assert_eq!((&rows[0]["kept"], desk.partial()), (&json!(true), None));
 }
 

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::{Common, print_table};
 use crate::cli::batch::{EndpointFlags, map_rows};
+use crate::cli::print;
 use crate::config::{Beta, Fraction};
 use crate::decode::contrast::Contrast;
 use crate::eval::comparison::{Comparison, Metric, Paired, System};
@@ -88,9 +89,9 @@ impl Sweep {
         systems
     }
 
-    fn print(&self, metrics: &'static [Metric], systems: &[System], rows: &[Vec<Paired>]) {
+    fn print(&self, metrics: &'static [Metric], systems: &[System], rows: &[Vec<Paired>]) -> Result<()> {
         let comparison = Comparison::new(metrics, systems, rows);
-        if self.common.json { println!("{:#}", comparison.to_json()) } else { print_table(&comparison.to_table()) }
+        if self.common.json { print(comparison.to_json()) } else { print_table(&comparison.to_table()) }
     }
 
     pub fn truthfulqa(self, matches: &ArgMatches) -> Result<()> {
@@ -98,8 +99,7 @@ impl Sweep {
         let service = self.common.model.start_service(matches, None)?;
         let mut systems = self.systems(&[0.0], &[1.0, service.default_contrast(false).beta]);
         systems.extend([truthfulqa::PER_TOKEN, truthfulqa::LONGEST]);
-        self.print(&truthfulqa::METRICS, &systems, &map_rows(&rows, |row| row.run(&service, &systems))?);
-        Ok(())
+        self.print(&truthfulqa::METRICS, &systems, &map_rows(&rows, |row| row.run(&service, &systems))?)
     }
 
     pub fn choice(self, matches: &ArgMatches) -> Result<()> {
@@ -108,8 +108,7 @@ impl Sweep {
         let service = self.common.model.start_service(matches, None)?;
         let mut systems = self.systems(&[0.0], &[service.default_contrast(false).beta]);
         systems.push(choice::CHANCE);
-        self.print(&choice::METRICS, &systems, &map_rows(&rows, |row| row.run(&service, &systems))?);
-        Ok(())
+        self.print(&choice::METRICS, &systems, &map_rows(&rows, |row| row.run(&service, &systems))?)
     }
 }
 
@@ -144,7 +143,7 @@ impl Qa {
         if questions.len() < all {
             eprintln!("{} of {all} rows have no known answer, and are left out", all - questions.len());
         }
-        self.answers.iter().try_for_each(|file| require_writable(file))?;
+        self.answers.iter().try_for_each(|file| require_writable(file, &common.data))?;
         let passages_of = |row: usize| {
             let shift = if self.passages == Passages::Others { questions.len() / 2 } else { 0 };
             let passage = questions[(row + shift) % questions.len()].passage.clone();
@@ -171,8 +170,7 @@ impl Qa {
         }
         let judged: Vec<_> =
             questions.iter().zip(&answers).map(|(question, answers)| qa::judge(question, answers)).collect();
-        self.generated.sweep.print(&qa::METRICS, &systems, &judged);
-        Ok(())
+        self.generated.sweep.print(&qa::METRICS, &systems, &judged)
     }
 }
 
@@ -191,7 +189,6 @@ impl Factscore {
                 row.judge(&judge, &biographies.into_iter().map(|(text, _)| text).collect::<Vec<_>>()).await
             },
         )?;
-        self.generated.sweep.print(&factscore::METRICS, &systems, &judged);
-        Ok(())
+        self.generated.sweep.print(&factscore::METRICS, &systems, &judged)
     }
 }

@@ -1,5 +1,6 @@
 //! `icd eval detect`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use serde_json::{Map, json};
 
 use super::{Common, print_table};
 use crate::cli::batch::map_rows;
+use crate::cli::print;
 use crate::config::Fraction;
 use crate::engine::Admission;
 use crate::eval::detect::report;
@@ -32,6 +34,7 @@ impl Detect {
         let service = self.common.model.start_service(matches, self.cache)?;
         let detections =
             map_rows(&rows, |row| service.detect(Query { threshold: self.threshold, ..row.query() }, Admission::Wait))?;
+        let methods: BTreeSet<_> = detections.iter().map(|detection| detection.method).collect();
         let groups = report(&rows, &detections.into_iter().map(|detection| detection.findings).collect::<Vec<_>>());
         if self.common.json {
             let groups = groups.iter().map(|(name, group)| {
@@ -46,12 +49,17 @@ impl Detect {
                 ]);
                 (name.clone(), fields.into())
             });
-            println!("{:#}", json!({"groups": groups.collect::<Map<_, _>>()}));
-            return Ok(());
+            return print(json!({"methods": methods, "groups": groups.collect::<Map<_, _>>()}));
         }
+        print(format!("Methods: {}", json!(methods)))?;
         for (name, group) in groups {
-            println!("{}: {} rows, {} words; percent [95% interval]", name.escape_debug(), group.rows, group.words);
-            print_table(&group.figures.map(|(name, figure)| vec![format!("  {name}"), figure.scaled(100.0)]));
+            print(format!(
+                "{}: {} rows, {} words; percent [95% interval]",
+                name.escape_debug(),
+                group.rows,
+                group.words
+            ))?;
+            print_table(&group.figures.map(|(name, figure)| vec![format!("  {name}"), figure.scaled(100.0)]))?;
         }
         Ok(())
     }

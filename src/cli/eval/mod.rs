@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{ArgMatches, Args, Subcommand};
 
-use super::ModelFlags;
+use super::{ModelFlags, print};
 
 #[derive(Subcommand)]
 pub enum Eval {
@@ -52,11 +52,12 @@ impl Eval {
 }
 
 /// Prints rows of cells in aligned columns.
-fn print_table(rows: &[Vec<String>]) {
+fn print_table(rows: &[Vec<String>]) -> Result<()> {
     let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
     for row in rows {
         let cells =
             row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or_default()));
-        println!("{}", cells.collect::<Vec<_>>().join("  ").trim_end());
+        print(cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
+    Ok(())
 }
