@@ -14,6 +14,8 @@ pub const BUNDLED_ADAPTER: (&str, &[u8]) = (
 );
 
 const PAPER: Contrast = Contrast::new(0.1, 2.0);
+/// Overrules only near ties. Every stronger setting made closed-book answers worse: see docs/quality.md.
+const GENTLE: Contrast = Contrast::new(0.5, 5.0);
 
 /// What a request's weak stream is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,8 +74,8 @@ impl WeakRecipe {
     }
 
     /// The request's values, else the server's, else those for this kind of weak model.
-    pub fn contrast(&self, _kind: WeakKind, alpha: Option<Fraction>, beta: Option<Beta>) -> Contrast {
-        let usual = PAPER;
+    pub fn contrast(&self, kind: WeakKind, alpha: Option<Fraction>, beta: Option<Beta>) -> Contrast {
+        let usual = if kind == WeakKind::Served { GENTLE } else { PAPER };
         Contrast {
             alpha: alpha.or(self.alpha).map_or(usual.alpha, |alpha| alpha.0 as f32),
             beta: beta.or(self.beta).map_or(usual.beta, |beta| beta.0 as f32),

@@ -40,7 +40,13 @@ impl Desk {
 
 /// Runs a command on the tiny model, and returns its stdout, or else its stderr.
 fn run(arguments: &[&str]) -> Result<String, String> {
-    let output = icd(arguments).env("ICD_MODEL", LLAMA[1]).env("ICD_WEAK_ADAPTER", LLAMA[3]).output().unwrap();
+    let output = icd(arguments)
+        .env("ICD_MODEL", LLAMA[1])
+        .env("ICD_WEAK_ADAPTER", LLAMA[3])
+        .env("ICD_CONTRAST_ALPHA", "0.1")
+        .env("ICD_CONTRAST_BETA", "2")
+        .output()
+        .unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() { Ok(out) } else { Err(err) }
 }

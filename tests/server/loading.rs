@@ -1,6 +1,8 @@
 //! What start-up refuses, and how it finds models.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use serde_json::json;
 
@@ -74,19 +76,40 @@ fn missing_and_broken_files_are_named() {
     assert_holds(&refusal(&["--model", path(&model)]), "it has no model-00001");
 }
 
-#[test]
-fn a_cached_model_needs_no_network() {
+/// A Hugging Face home whose cache has a tiny model under `owner--name`.
+fn cache_holding(name: &str) -> tempfile::TempDir {
     let home = tempfile::TempDir::new().unwrap();
-    let repository = home.path().join("hub/models--owner--tiny");
-    let serve = || {
-        let mut command = icd(&["serve", "--model", "owner/tiny"]);
-        // Nothing can listen on port 0.
-        command.env("HF_HOME", home.path()).env("HF_ENDPOINT", "http://127.0.0.1:0");
-        Server::try_spawn(command.env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE"))
-    };
-    assert_holds(&serve().err().unwrap(), "the hub cannot be reached");
+    let repository = home.path().join(format!("hub/models--{name}"));
     ["refs", "snapshots"].iter().for_each(|folder| fs::create_dir_all(repository.join(folder)).unwrap());
     fs::write(repository.join("refs/main"), "abc").unwrap();
     fs::rename(edited("models/llama", "config.json", json!({})).keep(), repository.join("snapshots/abc")).unwrap();
-    assert_eq!(serve().unwrap().chat(&question(json!({})))["model"], "owner/tiny");
+    home
+}
+
+/// Points the hub at port 0, on which nothing can listen.
+fn offline<'a>(command: &'a mut Command, home: &Path) -> &'a mut Command {
+    command
+        .env("HF_HOME", home)
+        .env("HF_ENDPOINT", "http://127.0.0.1:0")
+        .env_remove("HF_HUB_CACHE")
+        .env_remove("HF_HUB_OFFLINE")
+}
+
+#[test]
+fn a_cached_model_needs_no_network() {
+    let home = cache_holding("owner--tiny");
+    let serve = |model| Server::try_spawn(offline(&mut icd(&["serve", "--model", model]), home.path()));
+    assert_holds(&serve("owner/other").err().unwrap(), "the hub cannot be reached");
+    assert_eq!(serve("owner/tiny").unwrap().chat(&question(json!({})))["model"], "owner/tiny");
+}
+
+/// A tiny model stands in the cache under the default model's name, so the bundled adapter cannot fit it.
+#[test]
+fn only_the_default_model_with_no_weak_setting_gets_the_bundled_adapter() {
+    let home = cache_holding(&icd::config::DEFAULT_MODEL.replace('/', "--"));
+    let serve = |flags: &[&str]| Server::try_spawn(offline(icd(&["serve"]).args(flags), home.path()));
+    assert_holds(&serve(&[]).err().unwrap(), "layers.28");
+    for flags in [["--weak-prompt", "Lie."], ["--model", "models/llama"]] {
+        assert_eq!(serve(&flags).unwrap().chat(&question(json!({})))["contrast"]["weak"], "prompt");
+    }
 }

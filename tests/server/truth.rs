@@ -35,7 +35,7 @@ fn every_family_and_weak_model_matches_transformers() {
     }
 }
 
-/// Downloads SmolLM2-135M-Instruct (260 MB) the first time.
+/// Downloads SmolLM2-135M-Instruct (270 MB) the first time.
 #[test]
 fn a_real_model_matches_transformers() {
     for case in cases("smollm2.json") {

@@ -15,8 +15,9 @@ use tempfile::TempDir;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
-/// A tiny model with a top-layer weak adapter.
-pub const LLAMA: [&str; 4] = ["--model", "models/llama", "--weak-adapter", "adapters/llama-top"];
+/// A tiny model with a top-layer weak adapter, at a contrast that changes many tokens.
+pub const LLAMA: [&str; 6] =
+    ["--model", "models/llama", "--weak-adapter", "adapters/llama-top", "--contrast-alpha=0.1", "--contrast-beta=2"];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
