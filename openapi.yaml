@@ -1312,7 +1312,9 @@ components:
         id:
           type: string
         type:
-          $ref: '#/components/schemas/ToolKind'
+          oneOf:
+          - type: 'null'
+          - $ref: '#/components/schemas/ToolKind'
         function:
           $ref: '#/components/schemas/FunctionCall'
     ToolChoice:

@@ -105,7 +105,13 @@ impl Builder<'_> {
 
 pub fn describe(text: &str, source: Option<&str>, question: Option<&str>, readings: &[Reading]) -> Features {
     let words = words::split(text);
-    let evidence: Vec<_> = words.iter().map(|word| WordEvidence::of(word, readings)).collect();
+    let mut evidence: Vec<_> = words.iter().map(|word| WordEvidence::of(word, readings)).collect();
+    if source.is_none() && question.is_none() {
+        // Nothing could have predicted the name that the text opens with.
+        let start = words.iter().take_while(|word| word.kind == Kind::Function).count();
+        let subject = words[start..].iter().take_while(|word| matches!(word.kind, Kind::Name | Kind::Opener)).count();
+        evidence[start..start + subject].fill_with(WordEvidence::default);
+    }
     let question_words = words::split(question.unwrap_or_default());
     let asked = SourceIndex::new(&question_words);
     let is = |at: usize, kind: Kind| flag(words[at].kind == kind);

@@ -1,7 +1,5 @@
 //! Fits a detector's scorer to labelled rows.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
@@ -50,7 +48,8 @@ pub fn fit(examples: &[(&LabelledRow, Features)], fitted_to: Provenance) -> Resu
     };
     let mut scorer =
         Scorer { fitted_to, threshold: 0.5, causes: weights.to_vec2()?.into_iter().zip(biases).map(cause).collect() };
-    scorer.threshold = best_threshold(&scorer, examples);
+    let scores = examples.iter().flat_map(|(_, features)| scorer.score(features)).map(|(_, score)| score);
+    scorer.threshold = best_threshold(&scores.collect::<Vec<_>>(), &labels);
     Ok(scorer)
 }
 
@@ -60,19 +59,12 @@ fn word_labels(row: &LabelledRow, features: &Features) -> Vec<bool> {
     features.words.iter().map(|word| row.is_hallucinated(&(code_point(word.start)..code_point(word.end)))).collect()
 }
 
-/// The threshold with the best word F1, averaged over groups so that short texts count as much as long ones.
-fn best_threshold(scorer: &Scorer, examples: &[(&LabelledRow, Features)]) -> f32 {
-    let mut groups: BTreeMap<String, Vec<(f32, bool)>> = BTreeMap::new();
-    for (row, features) in examples {
-        let scores = scorer.score(features).into_iter().map(|(_, score)| score);
-        groups.entry(row.group()).or_default().extend(scores.zip(word_labels(row, features)));
-    }
-    let f1 = |words: &Vec<(f32, bool)>, threshold: f32| {
-        let hits = words.iter().filter(|&&(score, label)| label && score >= threshold).count();
-        let flagged_or_labelled: usize =
-            words.iter().map(|&(score, label)| usize::from(label) + usize::from(score >= threshold)).sum();
-        2.0 * hits as f64 / flagged_or_labelled.max(1) as f64
+/// The threshold with the best F1 over all the words.
+fn best_threshold(scores: &[f32], labels: &[bool]) -> f32 {
+    let f1 = |threshold: &f32| {
+        let flags = scores.iter().map(|score| score >= threshold);
+        let hits = flags.clone().zip(labels).filter(|&(flagged, &label)| flagged && label).count();
+        2.0 * hits as f64 / flags.chain(labels.iter().copied()).filter(|&set| set).count() as f64
     };
-    let quality = |threshold: &f32| groups.values().map(|words| f1(words, *threshold)).sum::<f64>();
-    (1..100).map(|step| step as f32 / 100.0).max_by(|a, b| quality(a).total_cmp(&quality(b))).unwrap_or(0.5)
+    (1..100).map(|step| step as f32 / 100.0).max_by(|a, b| f1(a).total_cmp(&f1(b))).unwrap_or(0.5)
 }
