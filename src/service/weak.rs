@@ -14,7 +14,7 @@ pub const BUNDLED_ADAPTER: (&str, &[u8]) = (
 );
 
 const PAPER: Contrast = Contrast::new(0.1, 2.0);
-/// Overrules only near ties. Every stronger setting made closed-book answers worse: see docs/quality.md.
+/// Overrules only near ties. Stronger settings cost closed-book accuracy: see docs/quality.md.
 const GENTLE: Contrast = Contrast::new(0.5, 5.0);
 
 /// What a request's weak stream is.
