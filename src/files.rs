@@ -40,9 +40,13 @@ pub fn require_writable(path: &Path, input: &Path) -> Result<()> {
 
 /// Leaves either the old file or the whole new one.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
+    copy_atomically(path, bytes)
+}
+
+pub fn copy_atomically(path: &Path, mut source: impl io::Read) -> Result<()> {
+    let mut write = || {
         let mut scratch = scratch_beside(path)?;
-        scratch.write_all(bytes)?;
+        io::copy(&mut source, &mut scratch)?;
         scratch.as_file().sync_all()?;
         anyhow::Ok(scratch.persist(path).map(drop)?)
     };

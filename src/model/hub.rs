@@ -1,16 +1,21 @@
 //! Finds a checkpoint: a folder, the Hugging Face cache, or the hub.
 
 use std::collections::{BTreeSet, HashMap};
-use std::env;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hf_hub::Cache;
 use hf_hub::api::sync::{ApiBuilder, ApiError};
+use hf_hub::{Cache, Repo, RepoType};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
+use ureq::RedirectAuthHeaders;
 
-use crate::files::read_json;
+use crate::files::{copy_atomically, read_json, write_atomically};
 
+/// A caching mirror may fetch a whole file before it sends a byte.
+const STALL: Duration = Duration::from_secs(300);
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -57,10 +62,10 @@ fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeS
 
     // Weights are fetched last, so a snapshot that has them needs no network.
     let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
-    let snapshot = || cache.model(name.to_owned()).get("").context("it is not in the cache");
+    let snapshot = cache.model(name.to_owned()).get("");
     // Another tool may have cached a tokenizer without the file that holds its chat template.
     let has_template = |folder: &Path| !required.contains(&MODEL_FILES[1]) || folder.join(TOKENIZER_CONFIG).exists();
-    if let Some(folder) = snapshot().ok().filter(|folder| require_complete(folder).is_ok() && has_template(folder)) {
+    if let Some(folder) = snapshot.filter(|folder| require_complete(folder).is_ok() && has_template(folder)) {
         return Ok(folder);
     }
     let offline =
@@ -68,19 +73,41 @@ fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeS
     ensure!(!offline, "it is not in the cache, and HF_HUB_OFFLINE is set");
 
     let token = env::var("HF_TOKEN").ok().filter(|token| !token.is_empty()).or_else(|| Cache::from_env().token());
-    let api = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_token(token).with_retries(3).build()?;
-    let repo = api.model(name.to_owned());
-    let listing = repo.info().map_err(explain)?;
+    let api = ApiBuilder::from_env().with_token(token.clone()).build()?;
+    let listing = api.model(name.to_owned()).info().map_err(explain)?;
+    ensure!(listing.sha.chars().all(|c| c.is_ascii_hexdigit()), "the hub named no commit");
+    let commit = Repo::with_revision(name.to_owned(), RepoType::Model, listing.sha.clone());
+    let root = cache.path().join(commit.folder_name());
+    let (folder, repo) = (root.join("snapshots").join(&listing.sha), api.repo(commit));
+    [&folder, &root.join("refs")].into_iter().try_for_each(fs::create_dir_all).context("cannot write to the cache")?;
     tracing::info!("downloading {name} to {}", cache.path().display());
-    cache.model(name.to_owned()).create_ref(&listing.sha)?;
-    let download = |file: &str| match listing.siblings.iter().any(|listed| listed.rfilename == file) {
-        true => repo.get(file).map(drop).map_err(explain).with_context(|| format!("downloading {file}")),
-        false => Ok(()),
+    let get = |file: &str| {
+        let is_wanted = listing.siblings.iter().any(|listed| listed.rfilename == file) && !folder.join(file).exists();
+        let downloaded = is_wanted.then(|| download(&repo.url(file), token.as_deref(), &folder.join(file)));
+        downloaded.transpose().map(drop).with_context(|| format!("downloading {file}"))
     };
-    OPTIONAL_FILES.iter().chain(required).try_for_each(|file| download(file))?;
-    let folder = snapshot().with_context(|| format!("it has no {}", required[0]))?;
-    weights(&folder)?.iter().try_for_each(|file| download(file))?;
-    require_complete(&folder).map(|()| folder)
+    OPTIONAL_FILES.iter().chain(required).try_for_each(|file| get(file))?;
+    weights(&folder)?.iter().try_for_each(|file| get(file))?;
+    require_complete(&folder)?;
+    write_atomically(&root.join("refs/main"), listing.sha.as_bytes()).map(|()| folder)
+}
+
+/// hf-hub's own download needs an ETag on a ranged GET, which not every mirror sends.
+fn download(url: &str, token: Option<&str>, path: &Path) -> Result<()> {
+    let agent = ureq::builder()
+        .try_proxy_from_env(true)
+        .timeout_read(STALL)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost);
+    let request =
+        token.iter().fold(agent.build().get(url), |get, token| get.set("Authorization", &format!("Bearer {token}")));
+    let response = request.call().map_err(|error| explain(Box::new(error).into()))?;
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} ({eta} left)")?;
+    let bar = response
+        .header("content-length")
+        .and_then(|len| len.parse().ok())
+        .map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let bar = bar.with_style(style).with_message(path.file_name().unwrap_or_default().display().to_string());
+    copy_atomically(path, bar.wrap_read(response.into_reader()))
 }
 
 fn is_hub_id(name: &str) -> bool {

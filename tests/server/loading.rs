@@ -1,6 +1,7 @@
 //! What start-up refuses, and how it finds models.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::Command;
 
@@ -112,4 +113,34 @@ fn only_the_default_model_with_no_weak_setting_gets_the_bundled_adapter() {
     for flags in [["--weak-prompt", "Lie."], ["--model", "models/llama"]] {
         assert_eq!(serve(&flags).unwrap().chat(&question(json!({})))["contrast"]["weak"], "prompt");
     }
+}
+
+#[test]
+fn a_download_sends_the_token_and_a_cut_one_leaves_no_file() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
+        let mut has_cut = false;
+        for mut socket in listener.incoming().flatten() {
+            let head: Vec<_> =
+                BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let file = files.iter().find(|file| head[0].contains(&format!("/resolve/abc/{file} ")));
+            let listing = json!({"sha": "abc", "siblings": files.map(|file| json!({"rfilename": file}))}).to_string();
+            let body = file.map_or(listing.into_bytes(), |file| fs::read(fixture("models/llama").join(file)).unwrap());
+            let cuts = file == Some(&files[3]) && !std::mem::replace(&mut has_cut, true);
+            let status = if head.iter().any(|line| line.ends_with("Bearer secret")) { 200 } else { 401 };
+            write!(socket, "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).ok();
+            socket.write_all(&body[..body.len() - usize::from(cuts)]).ok();
+        }
+    });
+    let home = tempfile::TempDir::new().unwrap();
+    let serve = |endpoint: &str, token: &str| {
+        let mut command = icd(&["serve", "--model", "owner/tiny"]);
+        Server::try_spawn(offline(&mut command, home.path()).env("HF_ENDPOINT", endpoint).env("HF_TOKEN", token))
+    };
+    assert_holds(&serve(&endpoint, "").err().unwrap(), "set HF_TOKEN");
+    assert_holds(&serve(&endpoint, "secret").err().unwrap(), "downloading model.safetensors");
+    serve(&endpoint, "secret").unwrap();
+    serve("http://127.0.0.1:0", "").unwrap();
 }
