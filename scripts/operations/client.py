@@ -51,7 +51,7 @@ class Answer:
             choice.finish_reason = piece["finish_reason"]
         if part["usage"]:
             self.tokens = part["usage"]["completion_tokens"]
-        if contrast := part["contrast"]:
+        if contrast := part.get("contrast"):
             earlier = self.contrast["changed_tokens"] if self.contrast else 0
             self.contrast = contrast | {"changed_tokens": earlier + contrast["changed_tokens"]}
 

@@ -113,6 +113,9 @@ class Visitors:
                 text = await response.text()
         except aiohttp.ClientError as error:
             raise Fault(f"{path} {body[:60]!r} gave {error!r}, not {status}") from error
+        # A full queue refuses a request before reading it.
+        if response.status == 429 and "Retry-After" in response.headers:
+            return Ending.OVERLOADED
         if response.status != status or "error" not in json.loads(text):
             raise Fault(f"{path} {body[:60]!r} gave {response.status} {text}, not {status}")
         return Ending.REFUSED
