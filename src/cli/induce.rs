@@ -101,7 +101,7 @@ impl Induce {
 
         let encoding = Encoding {
             reader: &reader,
-            end_token: reader.template.named_token("eos_token").and_then(|spelling| reader.tokenizer.id_of(spelling)),
+            end_token: reader.end_token(),
             facts_only: self.facts_only,
             max_tokens: self.max_tokens.min(checkpoint.config.context),
         };

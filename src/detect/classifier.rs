@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{Scored, windows};
+use super::{Scored, extent, windows};
 use crate::config::{DetectorLayout, Quant};
 use crate::files::read_json;
 use crate::model::encoder::Encoder;
@@ -90,7 +90,7 @@ impl Classifier {
             let source = passages.join("\n");
             let places = encode(&source)?.1;
             let prompt = |window: Range<usize>| {
-                let bytes = places[window].iter().cloned().reduce(|all, next| all.start..next.end).unwrap_or_default();
+                let bytes = extent(&places[window]);
                 Ok(encode(&self.prompt(&[source[bytes].to_owned()], question))?.0)
             };
             (windows(places.len(), size, size / 4).into_iter().map(prompt).collect::<Result<_>>()?, stretches)

@@ -52,6 +52,11 @@ pub fn windows(len: usize, size: usize, overlap: usize) -> Vec<Range<usize>> {
     (0..count).map(|n| n * fresh / count..len.min((n + 1) * fresh / count + overlap)).collect()
 }
 
+/// The bytes from the first of these tokens to the last.
+pub fn extent(tokens: &[Range<usize>]) -> Range<usize> {
+    tokens.first().zip(tokens.last()).map_or(0..0, |(first, last)| first.start..last.end)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -93,8 +93,8 @@ impl GenerationDefaults {
         let config: Value = read_optional_json(&folder.join("config.json"))?;
         let ids = |json: &Value| json["eos_token_id"].as_array().cloned().unwrap_or(vec![json["eos_token_id"].clone()]);
         let listed = [ids(&generation), ids(&config)].concat().into_iter().filter_map(|id| Some(id.as_u64()? as u32));
-        let named = reader.template.named_token("eos_token").and_then(|spelling| reader.tokenizer.id_of(spelling));
-        let mut end_tokens: Vec<u32> = listed.chain(named).filter(|&id| (id as usize) < vocabulary).collect();
+        let mut end_tokens: Vec<u32> =
+            listed.chain(reader.end_token()).filter(|&id| (id as usize) < vocabulary).collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
 

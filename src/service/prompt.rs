@@ -22,6 +22,11 @@ impl Reader {
     pub fn load(folder: &Path) -> anyhow::Result<Self> {
         Ok(Self { tokenizer: Tokenizer::load(folder)?, template: ChatTemplate::load(folder)? })
     }
+
+    /// The end token that the tokenizer's own settings name.
+    pub fn end_token(&self) -> Option<u32> {
+        self.tokenizer.id_of(self.template.named_token("eos_token")?)
+    }
 }
 
 pub struct Prompter {

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{DetectionUsage, MAX_PASSES, Subject};
 use crate::decode::contrast::Contrast;
-use crate::detect::{Reading, windows};
+use crate::detect::{Reading, extent, windows};
 use crate::engine::Admission;
 use crate::engine::job::{Job, WeakSource, WeakStream};
 use crate::error::{Error, Result, require};
@@ -103,7 +103,7 @@ impl Service {
                 "with the text, it needs {passes} passes; the limit is {MAX_PASSES}"
             );
             for window in windows {
-                let bytes = places[window].iter().cloned().reduce(|all, next| all.start..next.end).unwrap_or_default();
+                let bytes = extent(&places[window]);
                 let documents = vec![Document::Text(source[bytes].to_owned())];
                 prompts.push(prompter.render(
                     &prompter.original,
