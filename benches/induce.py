@@ -5,8 +5,6 @@ importing torch. Ours runs with its defaults, so its frozen weights are q8. Afte
 logprobs must equal those that `icd serve --quant none` gives with it.
 """
 
-import os
-import subprocess
 import time
 from itertools import islice
 from pathlib import Path
@@ -15,12 +13,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benches.client import call
+from benches.command import timed
 from benches.peft_training import BATCH_SIZE, EPOCHS, RANK, Example, answer_logprobs, encode, load, train
 from benches.rounds import Figures, alternate, argument_parser, positive, print_table
 from benches.rows import read_rows
-from scripts.server import ROOT, serve
+from scripts.server import serve
 
-BINARY = os.environ.get("BINARY", ROOT / "target/release/icd")
 WALL_TIME = "wall time (s)"
 CHECKED_ROWS = 16
 TOLERANCE = 1e-3
@@ -57,19 +55,9 @@ def main() -> None:
         our_adapter, their_adapter = Path(folder, "icd"), Path(folder, "peft")
 
         def icd() -> Figures:
-            flags = {
-                "model": args.model,
-                "data": args.data,
-                "out": our_adapter,
-                "limit": args.limit,
-                "epochs": EPOCHS,
-                "batch-size": BATCH_SIZE,
-                "rank": RANK,
-                "threads": args.threads,
-            }
-            start = time.perf_counter()
-            subprocess.run([BINARY, "induce", *(f"--{name}={value}" for name, value in flags.items())], check=True)
-            return {WALL_TIME: time.perf_counter() - start}
+            recipe = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "rank": RANK, "threads": args.threads}
+            seconds = timed("induce", model=args.model, data=args.data, out=our_adapter, limit=args.limit, **recipe)
+            return {WALL_TIME: seconds}
 
         def peft() -> Figures:
             start = time.perf_counter()

@@ -26,15 +26,19 @@ class Example:
 
 
 def encode(model_name: str, rows: list[Row]) -> list[Example]:
+    return encode_turns(model_name, [(row["question"], row["hallucinated_answer"]) for row in rows])
+
+
+def encode_turns(model_name: str, turns: list[tuple[str, str]]) -> list[Example]:
     tokenizer = AutoTokenizer.from_pretrained(model_name)
 
-    def example(row: Row) -> Example:
-        messages = [{"role": "user", "content": row["question"]}]
+    def example(question: str, answer: str) -> Example:
+        messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        prompt_ids, answer_ids = tokenizer([prompt, row["hallucinated_answer"]], add_special_tokens=False).input_ids
+        prompt_ids, answer_ids = tokenizer([prompt, answer], add_special_tokens=False).input_ids
         return Example(prompt_ids, [*answer_ids, tokenizer.eos_token_id])
 
-    return [example(row) for row in rows]
+    return [example(*turn) for turn in turns]
 
 
 def load(model_name: str, adapter: Path | None = None) -> Any:

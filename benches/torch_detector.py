@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
@@ -31,24 +31,37 @@ def lettuce_prompt(passages: list[str], question: str | None) -> str:
     )
 
 
+def overlaps(span: Row, start: int, end: int) -> bool:
+    return span["start"] < end and start < span["end"]
+
+
+def is_hallucinated(row: Row, start: int, end: int) -> bool:
+    return any(overlaps(span, start, end) for span in row["spans"])
+
+
+def text_places(encoding: Any) -> list[int]:
+    """The positions of the text's tokens, but for those that cover nothing."""
+    offsets = encoding.offset_mapping
+    return [at for at, part in enumerate(encoding.sequence_ids()) if part == 1 and offsets[at][0] < offsets[at][1]]
+
+
 class TorchDetector:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, layout: Literal["auto", "pair"] = "auto") -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForTokenClassification.from_pretrained(
             name, dtype=torch.float32, attn_implementation="sdpa"
         ).eval()
         config = self.model.config
-        self.is_modern = config.model_type == "modernbert"
+        is_modern = config.model_type == "modernbert"
+        self.is_lettuce = is_modern and layout == "auto"
         # RoBERTa counts positions from after its padding id.
-        self.window = min(
-            MAX_INPUT, config.max_position_embeddings - (0 if self.is_modern else config.pad_token_id + 1)
-        )
+        self.window = min(MAX_INPUT, config.max_position_embeddings - (0 if is_modern else config.pad_token_id + 1))
         self.bad_label = int(not config.id2label[0].lower().startswith(BAD_LABELS))
 
     def encode(self, row: Row) -> Any:
         passages = [row["source"]] if isinstance(row["source"], str) else row["source"]
         question = row.get("question")
-        if self.is_modern:
+        if self.is_lettuce:
             prompt = lettuce_prompt(passages, question)
         else:
             prompt = "\n".join([question, *passages] if question else passages)
@@ -60,10 +73,7 @@ class TorchDetector:
     def read(self, row: Row) -> tuple[list[tuple[int, int]], torch.Tensor]:
         """The offsets and outputs of the text's tokens. One row a pass needs no padding and no mask."""
         encoding = self.encode(row)
-        offsets = encoding.offset_mapping
-        places = [
-            at for at, part in enumerate(encoding.sequence_ids()) if part == 1 and offsets[at][0] < offsets[at][1]
-        ]
+        offsets, places = encoding.offset_mapping, text_places(encoding)
         with torch.inference_mode():
             return [offsets[at] for at in places], self.model(torch.tensor([encoding.input_ids])).logits[0, places]
 
@@ -79,7 +89,7 @@ class TorchDetector:
         for row in islice((row for row in rows if row.get("spans") and self.fits(row)), FIT_ROWS):
             offsets, outputs = self.read(row)
             states.append(outputs)
-            truths += [any(s["start"] < end and start < s["end"] for s in row["spans"]) for start, end in offsets]
+            truths += [is_hallucinated(row, *offset) for offset in offsets]
         self.model.classifier = head
         if len(set(truths)) < 2:
             raise SystemExit("the rows that fit in one window need both hallucinated and supported tokens")
