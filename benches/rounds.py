@@ -23,7 +23,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def alternate(rounds: int, *sides: Callable[[], Figures]) -> list[Samples]:
+def alternate(rounds: int, *sides: Callable[[], Figures], quiet: bool = False) -> list[Samples]:
     """Each side's figures, round by round. The order flips, so that a drifting machine favours neither."""
     samples: list[Samples] = [defaultdict(list) for _ in sides]
     turns = list(zip(sides, samples, strict=True))
@@ -31,7 +31,8 @@ def alternate(rounds: int, *sides: Callable[[], Figures]) -> list[Samples]:
         for measure, kept in turns:
             for name, value in measure().items():
                 kept[name].append(value)
-                print(f"round {number} of {rounds}, {measure.__name__}: {name}: {value:.2f}", file=sys.stderr)
+                if not quiet:
+                    print(f"round {number} of {rounds}, {measure.__name__}: {name}: {value:.2f}", file=sys.stderr)
         turns.reverse()
     return samples
 
@@ -50,7 +51,11 @@ def print_table(ours: Samples, theirs: Samples, peer: str) -> None:
     for name, values in ours.items():
         ratios = [a / b for a, b in zip(values, theirs[name], strict=True)] if name in theirs else None
         rows.append([name, summary(values), summary(theirs.get(name)), summary(ratios)])
+    print_markdown(rows)
+
+
+def print_markdown(rows: list[list[str]]) -> None:
+    """The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    for row in rows:
+    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")

@@ -24,9 +24,11 @@ import math
 import subprocess
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from http.client import HTTPResponse
 from pathlib import Path
+from typing import Any
 
 from benches.client import call, metric, send
 from benches.rounds import Figures, alternate, argument_parser, positive, print_table
@@ -50,6 +52,9 @@ GENERATED = "icd_generated_tokens_total"
 # llama.cpp pads each sequence's context to a multiple of this.
 CONTEXT_STEP = 256
 
+# A route, and the fields of a request to it.
+Ask = tuple[str, dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -62,9 +67,14 @@ class Run:
         return {f"{name}, decode (tokens/s)": self.decode, f"{name}, with prefill (tokens/s)": self.with_prefill}
 
 
-def request(url: str, client: int, tokens: int, contrast: bool) -> HTTPResponse:
-    body = {
-        "messages": [{"role": "user", "content": PROMPT.format(TOPICS[client % len(TOPICS)])}],
+def ask_history(client: int) -> Ask:
+    messages = [{"role": "user", "content": PROMPT.format(TOPICS[client % len(TOPICS)])}]
+    return "/v1/chat/completions", {"messages": messages}
+
+
+def request(url: str, ask: Ask, tokens: int, contrast: bool) -> HTTPResponse:
+    route, fields = ask
+    body = fields | {
         "max_tokens": tokens,
         "ignore_eos": True,
         "contrast": contrast,
@@ -73,7 +83,7 @@ def request(url: str, client: int, tokens: int, contrast: bool) -> HTTPResponse:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return send(f"{url}/v1/chat/completions", body)
+    return send(url + route, body)
 
 
 def finish(stream: HTTPResponse, tokens: int) -> int:
@@ -88,10 +98,11 @@ def finish(stream: HTTPResponse, tokens: int) -> int:
     return usage["prompt_tokens"]
 
 
-def run_ours(url: str, clients: int, tokens: int, contrast: bool) -> Run:
+def run_ours(url: str, clients: int, tokens: int, contrast: bool, ask: Callable[[int], Ask] = ask_history) -> Run:
+    """`ask` gives each client's route and prompt."""
     generated_at_end = metric(url, GENERATED) + clients * tokens
     start = time.perf_counter()
-    streams = [request(url, client, tokens, contrast) for client in range(clients)]
+    streams = [request(url, ask(client), tokens, contrast) for client in range(clients)]
     for stream in streams:
         stream.readline()
     prefilled = time.perf_counter()

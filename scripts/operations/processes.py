@@ -4,13 +4,12 @@ import asyncio
 import secrets
 import shutil
 import socket
-import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from scripts.server import ROOT, STOP_SECONDS, Server, serve
+from scripts.server import ROOT, Server, child, serve
 
 DOCKER = ROOT / "docker"
 FIXTURES = ROOT / "tests/fixtures"
@@ -39,17 +38,8 @@ def find(program: str) -> str:
     raise SystemExit(f"{program} is missing. On Debian: apt-get install prometheus haproxy")
 
 
-@contextmanager
-def running(program: str, *arguments: str | Path, env: dict[str, str] | None = None) -> Iterator[None]:
-    with subprocess.Popen([find(program), *arguments], env=env) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
-            try:
-                process.wait(STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
+def running(program: str, *arguments: str | Path, env: dict[str, str] | None = None) -> AbstractContextManager[object]:
+    return child([find(program), *arguments], env=env)
 
 
 async def eventually(condition: Callable[[], object], seconds: float, interval: float = 0.05) -> bool:

@@ -1,0 +1,11 @@
+"""Checks and times the CUDA build beside transformers, on random weights. It needs no network and no Rust.
+
+  parity    logprobs and greedy tokens for each family, kind of weak model and quantization; the classifiers
+  speed     the shape of Llama-2-7B, beside the memory limit and two-pass ICD in transformers
+  training  `icd induce` on that shape
+  tests     the Rust test executables given by --tests, then their `gpu` tests under compute-sanitizer
+
+The server is $BINARY (default: target/release/icd), and reads its ICD_* variables as usual. Checkpoints take 16 GB
+under $TMPDIR. The exit status is 1 if a section fails; a missed speed target is shown, but is no failure.
+To try the script itself without a GPU: python -m benches.gpu --device cpu --small
+"""
