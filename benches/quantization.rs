@@ -8,7 +8,7 @@ use icd::config::{DEFAULT_MODEL, Quant};
 use icd::kernels::vector::log_sum_exp;
 use icd::model::config::DecoderConfig;
 use icd::model::decoder::Decoder;
-use icd::model::{Chunk, LanguageModel, PagedModel, Place, View, cache_precision, hub};
+use icd::model::{Chunk, LanguageModel, PagedModel, Place, Placement, View, hub, weights::Weights};
 use icd::text::tokenizer::Tokenizer;
 
 const WINDOW: usize = 512;
@@ -20,8 +20,9 @@ fn main() -> Result<()> {
     let tokens = Tokenizer::load(&folder)?.encode_text(&text)?.0;
     let blocks: Vec<u32> = (0..(WINDOW / BLOCK_TOKENS) as u32).collect();
     let load = |quant| {
-        let decoder = Decoder::load(&folder, DecoderConfig::load(&folder)?, quant, None)?;
-        PagedModel::new(decoder, None, blocks.len(), cache_precision(quant))
+        let decoder =
+            Decoder::load(&Weights::of_model(&folder)?, DecoderConfig::load(&folder)?, Placement::cpu(quant), None)?;
+        PagedModel::new(decoder, None, blocks.len())
     };
     let mut models = [load(Quant::None)?, load(Quant::Q8)?];
     let mut divergences = Vec::new();

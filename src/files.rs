@@ -44,9 +44,15 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 pub fn copy_atomically(path: &Path, mut source: impl io::Read) -> Result<()> {
-    let mut write = || {
-        let mut scratch = scratch_beside(path)?;
-        io::copy(&mut source, &mut scratch)?;
+    fill_atomically(path, |file| Ok(io::copy(&mut source, file).map(drop)?))
+}
+
+pub fn fill_atomically(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let write = || {
+        let scratch = scratch_beside(path)?;
+        let mut buffered = io::BufWriter::new(scratch.as_file());
+        fill(&mut buffered)?;
+        buffered.into_inner().map_err(io::IntoInnerError::into_error)?;
         scratch.as_file().sync_all()?;
         anyhow::Ok(scratch.persist(path).map(drop)?)
     };
@@ -97,6 +103,17 @@ impl ResumableLines {
         self.file
             .write_all(format!("{line}\n").as_bytes())
             .with_context(|| format!("cannot write {}", self.partial.display()))
+    }
+
+    /// Gives the file's name to only the lines that `keep` accepts, by their index.
+    pub fn finish_with(self, keep: impl Fn(usize) -> bool) -> Result<()> {
+        self.copy_lines(&self.whole, keep)?;
+        Ok(fs::remove_file(&self.partial)?)
+    }
+
+    pub fn copy_lines(&self, path: &Path, keep: impl Fn(usize) -> bool) -> Result<()> {
+        let mut kept = self.lines()?.enumerate().filter(|(index, _)| keep(*index));
+        fill_atomically(path, |file| kept.try_for_each(|(_, line)| Ok(writeln!(file, "{}", line?)?)))
     }
 
     pub fn finish(self) -> Result<()> {

@@ -30,5 +30,5 @@ fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
 
 #[cfg(test)]
 fn fixture(name: &str) -> std::path::PathBuf {
-    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    std::path::Path::new("tests/fixtures").join(name)
 }

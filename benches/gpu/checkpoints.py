@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from scripts.fixtures import checkpoints
 from scripts.fixtures.adapters import SEVEN
 from scripts.fixtures.files import Json
-from scripts.fixtures.models import COMMON, MODELS, _shape_head
+from scripts.fixtures.models import COMMON, MODELS, shape_head
 
 from .setup import TINY, TINY_WEAK, Setup
 
@@ -85,7 +85,7 @@ def _make(setup: Setup, name: str, settings: Json, adapted_layers: int = 0) -> C
     with torch.device(setup.device):
         network = checkpoints.random_network(AutoModelForCausalLM, config)
     # Flat logits would make hundreds of tokens plausible, where a trained model has a few.
-    _shape_head(network, tokenizer, [END_TOKEN])
+    shape_head(network, tokenizer, [END_TOKEN])
     network.save_pretrained(made.model, max_shard_size="5GB")
     checkpoints.keep_config(made.model, network, config)
     checkpoints.save_tokenizer(made.model, tokenizer, {"chat_template": TEMPLATE})

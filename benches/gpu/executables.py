@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from scripts.server import ROOT, child
+from scripts.server import BINARY, ROOT, child
 
 from .report import Row, Section
 from .setup import Setup
@@ -65,7 +65,7 @@ def _test(command: list[str | Path], device: str) -> tuple[Row, bool]:
 
 
 def _output(command: list[str | Path], device: str) -> tuple[int, str]:
-    env = os.environ | {"ICD_TEST_DEVICE": device}
+    env = os.environ | {"ICD_TEST_DEVICE": device, "BINARY": str(Path(BINARY).absolute())}
     with (
         TemporaryFile("w+", errors="replace") as log,
         child(command, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT, process_group=0) as process,

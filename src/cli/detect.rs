@@ -8,6 +8,7 @@ use clap::{ArgMatches, Args};
 use serde_json::{Map, Value, json};
 
 use super::batch::{map_rows, progress, run_in_order};
+use super::filter::{Filter, SHARE, flagged_share};
 use super::{ModelFlags, print};
 use crate::config::Fraction;
 use crate::detect::OffsetUnit;
@@ -43,6 +44,8 @@ pub struct Detect {
     /// Add every token's score to each row
     #[arg(long)]
     tokens: bool,
+    #[command(flatten)]
+    filter: Filter,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -91,6 +94,7 @@ impl Detect {
         let total = rows::read(file, &TEXT_COLUMNS)?.count();
         ensure!(total > 0, "{} has no rows", file.display());
         self.out.iter().try_for_each(|out| require_writable(out, file))?;
+        self.filter.check(file, self.out.as_deref())?;
         let service = self.model.start_service(matches, None)?;
         let run = fingerprint(
             file,
@@ -109,10 +113,11 @@ impl Detect {
         run_in_order(tasks, &bar, |(row, outcome)| {
             let (mut row, mut fields) = (row.fields.unwrap_or_default(), Map::new());
             match outcome {
-                Ok(Detection { method, mut findings, .. }) => {
+                Ok((Detection { method, mut findings, .. }, share)) => {
                     findings.tokens.take_if(|_| !self.tokens);
                     fields.insert("method".into(), json!(method));
                     fields.extend(serde_json::from_str::<Map<_, _>>(&serde_json::to_string(&findings)?)?);
+                    fields.insert(SHARE.into(), json!(share));
                 }
                 Err(error) if matches!(error.downcast_ref(), Some(Error::Internal(_))) => return Err(error),
                 Err(error) => {
@@ -129,16 +134,20 @@ impl Detect {
                 None => bar.suspend(|| print(line)),
             }
         })?;
-        out.map(ResumableLines::finish).transpose()?;
+        out.map(|labelled| self.filter.finish(labelled)).transpose()?;
         ensure!(failures == 0, "{failures} of {total} rows could not be read; each has an `error` in the output");
         Ok(())
     }
 
-    async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<Detection>) {
+    async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<(Detection, f64)>) {
         let detect = async {
             let query =
                 Query { threshold: self.threshold, ..row.parse::<LabelledRow>(&LabelledRow::STRUCTURED)?.query() };
-            service.detect(query, Admission::Wait).await.with_context(|| format!("line {}", row.line))
+            let text = query.text.clone();
+            let detection =
+                service.detect(query, Admission::Wait).await.with_context(|| format!("line {}", row.line))?;
+            let share = flagged_share(&text, &detection.findings);
+            Ok((detection, share))
         };
         let outcome = detect.await;
         (row, outcome)
@@ -150,7 +159,8 @@ fn add_fields(row: &mut Map<String, Value>, ours: Map<String, Value>) {
     if row.contains_key("hallucinated") && (row.contains_key("threshold") || row.contains_key("error")) {
         // It is our own earlier output.
         row.retain(|name, _| {
-            !["method", "threshold", "hallucinated", "score", "tokens", "spans", "error"].contains(&name.as_str())
+            !["method", "threshold", "hallucinated", "score", "tokens", "spans", SHARE, "error"]
+                .contains(&name.as_str())
         });
     }
     for (name, value) in ours {

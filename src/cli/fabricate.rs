@@ -10,6 +10,7 @@ use super::batch::{EndpointFlags, progress, run_in_order};
 use crate::files::{ResumableLines, fingerprint, require_writable};
 use crate::rows;
 use crate::service::options::Options;
+use crate::service::questions::Verdict;
 use crate::train::fabricate::{Fabricator, Sample, read_question};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -39,6 +40,9 @@ pub struct Fabricate {
     /// Answers to try for each row
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=128))]
     samples: u8,
+    /// Which answers to keep. Contrast favours declining if the weak model never does
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "wrong")]
+    keep: Vec<Verdict>,
     #[arg(long, default_value = "0.7")]
     temperature: f32,
     /// The most tokens in an answer [default: 400 for rewrite, else 40]
@@ -87,7 +91,9 @@ impl Fabricate {
             }
         };
 
-        let run = fingerprint(&self.data, &format!("{:?}", (method, &options, self.seed, self.limit, source)))?;
+        let verdicts = &self.keep;
+        let run = (method, &options, self.seed, self.limit, source, verdicts);
+        let run = fingerprint(&self.data, &format!("{run:?}"))?;
         let mut out = ResumableLines::open(&self.out, &run)?;
         let (mut kept, mut last_line) = (0, 0);
         for line in out.lines()? {
@@ -98,7 +104,7 @@ impl Fabricate {
         let tasks = remaining()?.map(|(line, question)| {
             let options = Options { seed: Some((i128::from(self.seed) << 31) + 128 * line as i128), ..options.clone() };
             let fabricator = &fabricator;
-            async move { fabricator.samples(line, question, &options).await }
+            async move { fabricator.samples(line, question, &options, verdicts).await }
         });
         run_in_order(tasks, &bar, |samples| {
             let lines = samples?.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;

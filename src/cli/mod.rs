@@ -5,8 +5,10 @@ mod detect;
 mod detector;
 mod eval;
 mod fabricate;
-mod induce;
+mod filter;
+mod lora;
 mod serve;
+mod training;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -33,8 +35,10 @@ enum Command {
     /// Make false answers to train a weak model on
     Fabricate(fabricate::Fabricate),
     /// Train a weak adapter on false answers
-    Induce(induce::Induce),
-    /// Fit a detector
+    Induce(lora::Induce),
+    /// Train an adapter for the original model, leaving out the hallucinated spans of its answers
+    Finetune(lora::Finetune),
+    /// Make a detector
     #[command(subcommand)]
     Detector(detector::Detector),
     /// Measure quality on a benchmark
@@ -65,9 +69,10 @@ pub fn run() -> Result<()> {
     match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(command) => command.run(innermost),
         Command::Detect(command) => command.run(innermost),
-        Command::Detector(detector::Detector::Calibrate(command)) => command.run(innermost),
+        Command::Detector(command) => command.run(innermost),
         Command::Fabricate(command) => command.run(innermost),
         Command::Induce(command) => command.run(innermost),
+        Command::Finetune(command) => command.run(innermost),
         Command::Eval(command) => command.run(innermost),
     }
 }

@@ -49,7 +49,8 @@ pub struct Layers<'a> {
 impl<'a> Layers<'a> {
     pub fn new(file: Option<&Path>, matches: &'a ArgMatches) -> Result<Self> {
         let keys = keys();
-        let variables: Vec<_> = keys.iter().map(String::as_str).chain(["config"]).map(variable).collect();
+        let variables: Vec<_> =
+            keys.iter().map(String::as_str).chain(["config", "test_device"]).map(variable).collect();
         // Other programs set `ICD_*` too (Kubernetes does, for a service of that name), so only a near miss is fatal.
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             match nearest(&name, &variables) {

@@ -21,11 +21,59 @@ macro_rules! choices {
     };
 }
 
-choices!(Quant { Auto, None, Q8 });
+choices!(Quant { Auto, None, Q8, Q4 });
 choices!(EngineKind { Auto, Native });
-choices!(Device { Auto, Cpu });
 choices!(DetectorLayout { Auto, Lettuce, Pair });
 choices!(LogFormat { Text, Json });
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl std::str::FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|n| n.parse().ok())
+                .map(Self::Cuda)
+                .ok_or("must be auto, cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Auto => write!(out, "auto"),
+            Self::Cpu => write!(out, "cpu"),
+            Self::Cuda(index) => write!(out, "cuda:{index}"),
+        }
+    }
+}
+
+impl TryFrom<String> for Device {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Device> for String {
+    fn from(device: Device) -> Self {
+        device.to_string()
+    }
+}
 
 /// Declares a number that is checked wherever it is read.
 macro_rules! checked_number {
@@ -97,27 +145,30 @@ pub struct ModelSettings {
     /// A file from `icd detector calibrate` [default: the bundled one]
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
-    /// How weights are held; auto is q8
-    #[arg(long, value_enum, default_value = "auto")]
-    pub quant: Quant,
     /// Which engine runs the model
     #[arg(long, value_enum, default_value = "auto")]
     pub engine: EngineKind,
-    /// Where the model runs
+    /// How weights are held; auto is q8 on the CPU and none on a GPU
     #[arg(long, value_enum, default_value = "auto")]
+    pub quant: Quant,
+    /// Where the model runs; auto takes a GPU if there is one
+    #[arg(long, value_name = "auto|cpu|cuda[:N]", default_value = "auto")]
     pub device: Device,
     /// Compute threads [default: one a physical core]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
-    /// The KV cache's budget in MiB, taken as it is used [default: a quarter of free memory, at most 4096]
+    /// Where --weak-model runs [default: beside the original]
+    #[arg(long, value_name = "cpu|cuda[:N]")]
+    pub weak_device: Option<Device>,
+    /// The KV cache's budget in MiB, taken as it is used [default: a quarter of free memory, at most 4096; on a GPU, nearly all]
     #[arg(long, value_name = "MIB")]
     pub kv_cache_mb: Option<NonZeroUsize>,
     /// The most tokens in a prompt and its answer [default: the model's limit]
     #[arg(long, value_name = "TOKENS")]
     pub max_context: Option<NonZeroUsize>,
-    /// The most tokens in one step
-    #[arg(long, value_name = "TOKENS", default_value = "240")]
-    pub max_batch_tokens: NonZeroUsize,
+    /// The most tokens in one step [default: 240, or 2048 on a GPU]
+    #[arg(long, value_name = "TOKENS")]
+    pub max_batch_tokens: Option<NonZeroUsize>,
     /// The most sequences in the running batch
     #[arg(long, value_name = "N", default_value = "64")]
     pub max_running: NonZeroUsize,

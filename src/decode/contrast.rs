@@ -22,8 +22,13 @@ impl Contrast {
         Self { alpha, beta, reversed: false }
     }
 
+    /// Of the original's logit, and of the weak model's.
+    pub fn weights(self) -> [f32; 2] {
+        if self.reversed { [-1.0, self.beta] } else { [self.beta, -1.0] }
+    }
+
     pub fn score(self, original: f32, weak: f32) -> f32 {
-        if self.reversed { self.beta * weak - original } else { self.beta * original - weak }
+        self.weights()[0] * original + self.weights()[1] * weak
     }
 }
 

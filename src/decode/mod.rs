@@ -14,6 +14,7 @@ pub use sampling::Sampling;
 
 use self::contrast::{Contrast, Plausible, Scores};
 use self::grammar::Grammar;
+use crate::kernels::cuda::{Pick, Rule};
 use crate::kernels::vector;
 
 /// What a request adds to the original's logits.
@@ -75,33 +76,66 @@ impl Chooser {
         let scores = plausible.score(weak);
         // One number a step, needed or not, so that a step's draw does not depend on earlier sets.
         let token = scores.tokens[self.sampling.draw(&scores.values, self.rng.random())];
-        let changed = token != favourite && scores.tokens[sampling::first_best(&scores.values)] != favourite;
+        let best = if token == favourite { token } else { scores.tokens[sampling::first_best(&scores.values)] };
+        Ok((self.commit(token, favourite, best)?, scores))
+    }
+
+    /// This step's cut and draw, for a GPU to follow. Asking again gives the same rule, until [`Self::accept`].
+    pub fn rule(&mut self, contrast: Option<Contrast>, vocabulary: usize) -> Result<Rule> {
+        let Sampling { temperature, top_k, top_p, min_p } = self.sampling;
+        Ok(Rule {
+            added: self.additions(vocabulary)?,
+            repeated: self.adjustments.repetition_penalty.map(|penalty| (self.seen.iter().copied().collect(), penalty)),
+            alpha: contrast.map_or(if self.is_greedy() { 1.0 } else { 0.0 }, |contrast| contrast.alpha),
+            weights: contrast.map_or([1.0, 0.0], Contrast::weights),
+            temperature: if self.is_greedy() { 0.0 } else { temperature },
+            top_k,
+            top_p,
+            min_p,
+            uniform: self.rng.clone().random(),
+        })
+    }
+
+    /// Takes the token that a GPU chose by [`Self::rule`].
+    pub fn accept(&mut self, pick: Pick) -> Result<Choice> {
+        ensure!(pick.is_finite != 0, "it gave logits that are not finite");
+        self.rng.random::<f64>();
+        self.commit(pick.token, pick.favourite, pick.best)
+    }
+
+    fn commit(&mut self, token: u32, favourite: u32, best: u32) -> Result<Choice> {
         *self.counts.entry(token).or_default() += 1;
         self.seen.insert(token);
         let completes_grammar = self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.accept(token))?;
-        Ok((Choice { token, changed, completes_grammar }, scores))
+        Ok(Choice { token, changed: token != favourite && best != favourite, completes_grammar })
     }
 
     /// Each token's adjustment, or `None` if the request makes none.
     fn adjust(&mut self, logits: &[f32]) -> Result<Option<Vec<f32>>> {
+        let mut added = self.additions(logits.len())?;
+        if let Some((added, penalty)) = added.as_mut().zip(self.adjustments.repetition_penalty) {
+            for &token in &self.seen {
+                let logit = logits[token as usize];
+                added[token as usize] += if logit > 0.0 { logit / penalty } else { logit * penalty } - logit;
+            }
+        }
+        Ok(added)
+    }
+
+    /// The adjustments that do not depend on the logits.
+    fn additions(&mut self, vocabulary: usize) -> Result<Option<Vec<f32>>> {
         let Adjustments { ref logit_bias, presence_penalty, frequency_penalty, repetition_penalty } = self.adjustments;
         let penalised = presence_penalty != 0.0 || frequency_penalty != 0.0 || repetition_penalty.is_some();
         if !penalised && logit_bias.is_empty() && self.grammar.is_none() {
             return Ok(None);
         }
         let mut added = match &mut self.grammar {
-            Some(grammar) => grammar.mask(logits.len())?,
-            None => vec![0.0; logits.len()],
+            Some(grammar) => grammar.mask(vocabulary)?,
+            None => vec![0.0; vocabulary],
         };
         logit_bias.iter().for_each(|&(token, bias)| added[token as usize] += bias);
         for (&token, &count) in &self.counts {
             added[token as usize] -= presence_penalty + frequency_penalty * count as f32;
-        }
-        if let Some(penalty) = repetition_penalty {
-            for &token in &self.seen {
-                let logit = logits[token as usize];
-                added[token as usize] += if logit > 0.0 { logit / penalty } else { logit * penalty } - logit;
-            }
         }
         Ok(Some(added))
     }

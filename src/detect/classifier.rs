@@ -4,21 +4,67 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Scored, extent, windows};
-use crate::config::{DetectorLayout, Quant};
+use crate::config::DetectorLayout;
 use crate::files::read_json;
-use crate::model::encoder::Encoder;
+use crate::model::Placement;
+use crate::model::encoder::{Encoder, LABELS};
+use crate::model::weights::Weights;
 use crate::text::tokenizer::Tokenizer;
 
-const DEFAULT_THRESHOLD: f32 = 0.5;
+pub const DEFAULT_THRESHOLD: f32 = 0.5;
 /// The longest input that LettuceDetect trains on. Attention over more would only cost more.
 const MAX_INPUT: usize = 4096;
 /// Tokens in one pass over the weights, unless one input is longer.
 const BATCH_TOKENS: usize = 1024;
 /// Room for the control tokens around a pair, and for a window that tokenizes a little longer by itself.
 const SLACK: usize = 12;
+
+/// What `icd detector train` records in `config.json`, under this key.
+pub const RECORD_KEY: &str = "icd_detector";
+pub const RECORD_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub format_version: u32,
+    pub threshold: f32,
+    pub layout: DetectorLayout,
+    /// The run that wrote it, and its word F1 on the validation rows, if it had any.
+    pub run: String,
+    pub validation_f1: Option<f64>,
+}
+
+impl Record {
+    pub fn of(config: &Value) -> Result<Option<Self>> {
+        let version = &config[RECORD_KEY]["format_version"];
+        ensure!(version.is_null() || version == RECORD_VERSION, "its format version {version} needs a later icd");
+        let record: Option<Self> = serde_path_to_error::deserialize(&config[RECORD_KEY]).context(RECORD_KEY)?;
+        let in_range = record.as_ref().is_none_or(|record| (0.0..=1.0).contains(&record.threshold));
+        ensure!(in_range, "{RECORD_KEY}: `threshold` must be from 0 to 1");
+        Ok(record)
+    }
+}
+
+/// The first sequence of the pair, in the plain layout.
+pub fn plain_prompt(passages: &[String], question: Option<&str>) -> String {
+    question.into_iter().chain(passages.iter().map(String::as_str)).collect::<Vec<_>>().join("\n")
+}
+
+/// Whether the first of a classifier's labels means hallucinated. Else the second does.
+pub fn first_label_is_bad(config: &Value) -> bool {
+    let first = config["id2label"]["0"].as_str().unwrap_or_default().to_lowercase();
+    ["hallucinat", "unsupported", "bad"].iter().any(|word| first.starts_with(word))
+}
+
+/// The probability of the label at `bad`.
+pub fn probability(logits: &[f32], bad: usize) -> Result<f32> {
+    let margin = logits[1 - bad] - logits[bad];
+    ensure!(margin.is_finite(), "the detector gave logits that are not finite");
+    Ok((1.0 + margin.exp()).recip())
+}
 
 pub struct Classifier {
     pub name: String,
@@ -48,25 +94,30 @@ pub struct Reading {
 }
 
 impl Classifier {
-    pub fn load(name: &str, folder: &Path, quant: Quant, layout: DetectorLayout) -> Result<Self> {
+    pub fn load(name: &str, folder: &Path, placement: &Placement, layout: DetectorLayout) -> Result<Self> {
         let config: Value = read_json(&folder.join("config.json"))?;
-        let labels = config["id2label"].as_object().map_or(2, |labels| labels.len());
-        ensure!(labels == 2, "`id2label` has {labels} labels; a detector has two, supported and hallucinated");
-        let first = config["id2label"]["0"].as_str().unwrap_or_default().to_lowercase();
-        let first_is_bad = ["hallucinat", "unsupported", "bad"].iter().any(|word| first.starts_with(word));
-        let layout = match layout {
-            DetectorLayout::Auto if config["model_type"] == "modernbert" => DetectorLayout::Lettuce,
-            chosen => chosen,
+        let labels = config["id2label"].as_object().map_or(LABELS, |labels| labels.len());
+        ensure!(labels == LABELS, "`id2label` has {labels} labels; a detector has two, supported and hallucinated");
+        let classifies_tokens = |name: &str| name.ends_with("ForTokenClassification");
+        let architecture = &config["architectures"][0];
+        crate::model::encoder::Family::of(&config)?;
+        ensure!(architecture.as_str().is_none_or(classifies_tokens), "it is a {architecture}, not a token classifier");
+        let record = Record::of(&config)?;
+        let layout = match (layout, &record) {
+            (DetectorLayout::Auto, Some(record)) => record.layout,
+            (DetectorLayout::Auto, None) if config["model_type"] == "modernbert" => DetectorLayout::Lettuce,
+            (chosen, _) => chosen,
         };
-        let (encoder, tokenizer) = (Encoder::load(folder, &config, labels, quant)?, Tokenizer::load(folder)?);
+        let encoder = Encoder::load(&Weights::of_model(folder)?, &config, placement, None)?;
+        let tokenizer = Tokenizer::load(folder)?;
         ensure!(tokenizer.pieces().len() <= encoder.vocabulary(), "its tokenizer has more tokens than `vocab_size`");
         Ok(Self {
             name: name.to_owned(),
-            threshold: DEFAULT_THRESHOLD,
+            threshold: record.map_or(DEFAULT_THRESHOLD, |record| record.threshold),
             encoder,
             tokenizer,
             layout,
-            label: usize::from(!first_is_bad),
+            label: usize::from(!first_label_is_bad(&config)),
         })
     }
 
@@ -128,9 +179,7 @@ impl Classifier {
         let mut rest = &logits[..];
         for input in batch {
             for ((_, score), logits) in scored[input.tokens.clone()].iter_mut().zip(rest) {
-                let margin = logits[1 - self.label] - logits[self.label];
-                ensure!(margin.is_finite(), "the detector gave logits that are not finite");
-                *score = score.min((1.0 + margin.exp()).recip());
+                *score = score.min(probability(logits, self.label)?);
             }
             rest = &rest[input.ids.len() - input.start..];
         }
@@ -140,7 +189,7 @@ impl Classifier {
     /// The first sequence of the pair. LettuceDetect's checkpoints were trained on exactly these words.
     fn prompt(&self, passages: &[String], question: Option<&str>) -> String {
         if self.layout != DetectorLayout::Lettuce {
-            return question.into_iter().chain(passages.iter().map(String::as_str)).collect::<Vec<_>>().join("\n");
+            return plain_prompt(passages, question);
         }
         let numbered: Vec<_> =
             (1..).zip(passages).map(|(number, passage)| format!("passage {number}: {passage}")).collect();
@@ -160,9 +209,11 @@ impl Classifier {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Quant;
 
     fn load(model: &str, layout: DetectorLayout) -> Classifier {
-        Classifier::load(model, &crate::fixture(model), Quant::None, layout).unwrap()
+        Classifier::load(model, &crate::fixture(model), &Placement::for_tests(Quant::None), layout)
+            .unwrap()
     }
 
     #[test]
@@ -180,10 +231,10 @@ mod tests {
                 "{}",
                 case["model"]
             );
-            assert_eq!(
-                classifier.encoder.classify(&[(&input.ids[..5], 2), (&input.ids, 7)]).unwrap()[2..],
-                alone[alone.len() - 7..]
-            );
+            let batched = classifier.encoder.classify(&[(&input.ids[..5], 2), (&input.ids, 7)]).unwrap()[2..].concat();
+            // A GPU orders its sums by the size of the batch.
+            let slack = if Placement::for_tests(Quant::None).is_gpu() { 1e-4 } else { 0.0 };
+            assert!(batched.iter().zip(alone[alone.len() - 7..].concat()).all(|(a, b)| (a - b).abs() <= slack));
         }
     }
 

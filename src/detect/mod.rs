@@ -2,6 +2,7 @@
 
 pub mod calibration;
 pub mod classifier;
+mod confusion;
 pub mod features;
 mod findings;
 mod support;
@@ -9,6 +10,7 @@ mod words;
 
 use std::ops::Range;
 
+pub use confusion::{Confusion, best_threshold};
 pub use findings::{Findings, OffsetUnit, Span, Token};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -43,6 +45,31 @@ pub fn novel_words(text: &str, known: &str) -> Vec<Range<usize>> {
     let novel =
         words::split(text).into_iter().filter(|word| word.kind != words::Kind::Function && !known.has_stem(word));
     novel.map(|word| word.bytes).collect()
+}
+
+/// The runs of text between blanks, in code points. Labels and their scores count these words.
+pub fn blank_separated(text: &str) -> Vec<Range<usize>> {
+    let characters: Vec<_> = text.chars().enumerate().collect();
+    let runs = characters.split(|(_, character)| character.is_whitespace());
+    runs.filter_map(|run| Some(run.first()?.0..run.last()?.0 + 1)).collect()
+}
+
+/// The worst score among the `tokens`, which are in order, that touch `word`.
+pub fn worst_within<T>(word: &Range<usize>, tokens: &[T], scored: impl Fn(&T) -> Scored) -> f32 {
+    let first = tokens.partition_point(|token| scored(token).0.end <= word.start);
+    let own = tokens[first..].iter().map(&scored).take_while(|(range, _)| range.start < word.end);
+    own.map(|(_, score)| score).fold(0.0, f32::max)
+}
+
+/// Turns offsets into `text` from bytes to code points.
+pub fn in_code_points(text: &str, bytes: &[Range<usize>]) -> Vec<Range<usize>> {
+    let starts: Vec<usize> = text.char_indices().map(|(at, _)| at).collect();
+    let code_point = |byte: usize| starts.partition_point(|&start| start < byte);
+    bytes.iter().map(|range| code_point(range.start)..code_point(range.end)).collect()
+}
+
+pub fn touches(spans: &[Range<usize>], range: &Range<usize>) -> bool {
+    spans.iter().any(|span| span.start < range.end && range.start < span.end)
 }
 
 /// Covers `0..len` with the fewest even windows of at most `size`, each sharing `overlap` with the one before.

@@ -1,8 +1,8 @@
 //! What goes into the engine, and what comes out.
 
-use crate::decode::Chooser;
 use crate::decode::contrast::Contrast;
 use crate::decode::evidence::Evidence;
+use crate::decode::{Choice, Chooser};
 use crate::error::Error;
 
 /// Reads a prompt, scores the `given` tokens that follow it, then generates. The service has validated it.
@@ -42,6 +42,19 @@ pub struct Generation {
     pub tokens_left: usize,
     pub end_tokens: Vec<u32>,
     pub wants_evidence: bool,
+}
+
+impl Generation {
+    /// Counts a chosen token, and sees whether it ends the answer.
+    pub(super) fn conclude(&mut self, choice: Choice, evidence: Option<Evidence>) -> Generated {
+        self.tokens_left -= 1;
+        let ending = match () {
+            _ if self.end_tokens.contains(&choice.token) => Some(Ending::EndToken),
+            _ if choice.completes_grammar => Some(Ending::Grammar),
+            _ => (self.tokens_left == 0).then_some(Ending::Length),
+        };
+        Generated { token: choice.token, changed: choice.changed, evidence, ending }
+    }
 }
 
 #[derive(Debug)]

@@ -2,6 +2,7 @@
 
 pub mod job;
 mod request;
+mod resident;
 mod scheduler;
 mod step;
 mod worker;
@@ -27,6 +28,8 @@ pub struct Models {
     pub blocks: usize,
     /// How many of a row's logits are tokens.
     pub vocabulary: usize,
+    /// Whether every model is.
+    pub on_gpu: bool,
 }
 
 /// What to do when a queue is full.

@@ -31,6 +31,10 @@ impl BatchLimits {
 /// Each planned request's place among the running, and its work.
 pub type Plan = Vec<(usize, Work)>;
 
+fn tokens_in(plan: &Plan) -> usize {
+    plan.iter().flat_map(|(_, work)| work.tokens).sum()
+}
+
 pub struct Scheduler {
     pub waiting: VecDeque<Request>,
     /// Oldest first.
@@ -38,12 +42,22 @@ pub struct Scheduler {
     pub pools: Vec<BlockPool>,
     limits: BatchLimits,
     tokens_per_streaming_step: usize,
+    /// Below the limit only after a step has run out of memory.
+    affordable_tokens: usize,
     metrics: Arc<Metrics>,
 }
 
 impl Scheduler {
     pub fn new(pools: Vec<BlockPool>, limits: BatchLimits, metrics: Arc<Metrics>) -> Self {
-        Self { waiting: VecDeque::new(), running: Vec::new(), pools, limits, tokens_per_streaming_step: 0, metrics }
+        Self {
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            pools,
+            limits,
+            tokens_per_streaming_step: 0,
+            affordable_tokens: limits.tokens,
+            metrics,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -57,8 +71,8 @@ impl Scheduler {
         let (decoding, reading): (Vec<_>, Vec<_>) =
             (0..self.running.len()).partition(|&i| self.running[i].is_decoding());
         let mut budget = match decoding.len() {
-            0 => self.limits.tokens,
-            answers => self.tokens_per_streaming_step.max(2 * answers + LEAST_PREFILL).min(self.limits.tokens),
+            0 => self.affordable_tokens,
+            answers => self.tokens_per_streaming_step.max(2 * answers + LEAST_PREFILL).min(self.affordable_tokens),
         };
         let mut plan = Plan::new();
         let mut next = decoding.into_iter().chain(reading);
@@ -73,10 +87,26 @@ impl Scheduler {
 
     /// Learns the model's pace from a step that was large enough to show it.
     pub fn observe(&mut self, plan: &Plan, took: Duration) {
-        let tokens: usize = plan.iter().flat_map(|(_, work)| work.tokens).sum();
+        let tokens = tokens_in(plan);
+        self.affordable_tokens = self.limits.tokens.min(self.affordable_tokens + 1);
         if tokens >= LEAST_PREFILL {
             self.tokens_per_streaming_step = (tokens as f64 * STREAMING_STEP.div_duration_f64(took)) as usize;
         }
+    }
+
+    /// Sends a failed step's requests back to the head of the queue, and halves the steps to come.
+    pub fn retreat(&mut self, plan: &Plan) {
+        self.affordable_tokens = (tokens_in(plan) / 2).max(1);
+        for index in (0..self.running.len()).rev().filter(|index| plan.iter().any(|(planned, _)| planned == index)) {
+            self.preempt(index);
+        }
+    }
+
+    fn preempt(&mut self, index: usize) {
+        let mut request = self.running.remove(index);
+        request.release_blocks();
+        self.waiting.push_front(request);
+        self.metrics.preemptions.inc();
     }
 
     /// Frees the requests that have finished or lost their client.
@@ -92,10 +122,8 @@ impl Scheduler {
         while index < self.running.len() {
             if self.running[index].grow() {
                 index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release_blocks();
-                self.waiting.push_front(youngest);
-                self.metrics.preemptions.inc();
+            } else {
+                self.preempt(self.running.len() - 1);
             }
         }
     }

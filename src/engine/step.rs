@@ -3,13 +3,13 @@
 use anyhow::{Context, Result};
 
 use super::Models;
-use super::job::{Ending, Generated, Generation};
+use super::job::{Generated, Generation};
 use super::request::{Network, Request, Work};
 use super::scheduler::Plan;
 use crate::decode::contrast::{Contrast, Plausible, gather};
 use crate::decode::evidence::{Evidence, Rows};
 use crate::kernels::pool;
-use crate::model::{LanguageModel, Place, Readout, View};
+use crate::model::{Chunk, Place, Readout, View};
 
 /// Above this many plausible tokens, the whole weak head is cheaper than its pieces.
 const SPARSE_LIMIT: usize = 256;
@@ -30,40 +30,50 @@ pub struct Drawn {
     pub skipped_weak: bool,
 }
 
+/// No request changes until all that may run out of memory is done, so a failed step can be run again.
 pub fn run(models: &mut Models, running: &mut [Request], plan: &Plan) -> Result<Vec<Outcome>> {
     let mut step = Step::new(running, plan, models.vocabulary);
-    let mut readouts = Readouts([step.forward(Network::Original, &mut *models.original)?, None]);
-    let draws = step.cut(&readouts)?;
-    // After the cut, which shows whether the checkpoint is needed at all.
-    if let Some(checkpoint) = &mut models.checkpoint {
-        readouts.0[1] = step.forward(Network::Checkpoint, &mut **checkpoint)?;
+    let (readouts, draws, picks);
+    if models.on_gpu {
+        readouts = step.forward_together(models)?;
+        picks = step.pick(&readouts)?;
+        draws = step.cut(step.drawing(true), &readouts)?;
+    } else {
+        let original = step.chunks(Network::Original).map(|chunks| models.original.forward(&chunks));
+        let mut so_far = Readouts([original.transpose()?, None]);
+        draws = step.cut([step.drawing(false), step.drawing(true)].concat(), &so_far)?;
+        // After the cut, which shows whether the checkpoint is needed at all.
+        let checkpoint = models.checkpoint.as_mut().zip(step.chunks(Network::Checkpoint));
+        so_far.0[1] = checkpoint.map(|(model, chunks)| model.forward(&chunks)).transpose()?;
+        (readouts, picks) = (so_far, Vec::new());
     }
     step.score(&readouts)?;
     step.draw(draws, &readouts)?;
+    step.accept(picks);
     Ok(step.outcomes)
 }
 
 /// An output of one of the networks.
 type Spot = (Network, Place);
 
-struct Step<'a> {
+pub struct Step<'a> {
     running: &'a mut [Request],
-    entries: Vec<Entry>,
-    outcomes: Vec<Outcome>,
-    vocabulary: usize,
+    pub entries: Vec<Entry>,
+    pub outcomes: Vec<Outcome>,
+    pub vocabulary: usize,
 }
 
 /// A planned request, and where its first outputs will be.
 #[derive(Clone, Copy)]
-struct Entry {
+pub struct Entry {
     request: usize,
     work: Work,
     /// How many of its outputs score given tokens. One more, if there is one, generates.
-    scoring: usize,
-    contrast: Option<Contrast>,
+    pub scoring: usize,
+    pub contrast: Option<Contrast>,
     top_logprobs: usize,
-    original: Spot,
-    weak: Option<Spot>,
+    pub original: Spot,
+    pub weak: Option<Spot>,
 }
 
 /// A token about to be generated.
@@ -82,7 +92,7 @@ enum WeakNeed {
     WholeRow,
 }
 
-fn nth((network, place): Spot, output: usize) -> Spot {
+pub fn nth((network, place): Spot, output: usize) -> Spot {
     (network, Place { output, ..place })
 }
 
@@ -113,14 +123,33 @@ impl<'a> Step<'a> {
         Self { running, entries, outcomes: plan.iter().map(outcome).collect(), vocabulary }
     }
 
-    fn forward<'m>(&self, network: Network, model: &'m mut dyn LanguageModel) -> Result<Option<Box<dyn Readout + 'm>>> {
+    /// What a network has to read, if anything.
+    pub fn chunks(&self, network: Network) -> Option<Vec<Chunk<'_>>> {
         let mut chunks = Vec::new();
         for (entry, outcome) in self.entries.iter().zip(&self.outcomes) {
             let streams = self.running[entry.request].streams.iter().zip(outcome.tokens);
             let own = streams.filter(|(stream, _)| stream.network == network);
             chunks.extend(own.map(|(stream, tokens)| stream.chunk(tokens, entry.work.outputs.min(tokens))));
         }
-        chunks.iter().any(|chunk| !chunk.tokens.is_empty()).then(|| model.forward(&chunks)).transpose()
+        chunks.iter().any(|chunk| !chunk.tokens.is_empty()).then_some(chunks)
+    }
+
+    /// The entries that generate a token in this step, with or without evidence.
+    pub fn drawing(&self, with_evidence: bool) -> Vec<(usize, Entry)> {
+        let draws = |entry: &Entry| {
+            let generation = self.running[entry.request].job().generation.as_ref();
+            entry.work.outputs > entry.scoring && generation.is_some_and(|it| it.wants_evidence == with_evidence)
+        };
+        self.entries.iter().copied().enumerate().filter(|(_, entry)| draws(entry)).collect()
+    }
+
+    pub fn generation(&mut self, entry: usize) -> &mut Generation {
+        self.running[self.entries[entry].request]
+            .submission
+            .job
+            .generation
+            .as_mut()
+            .expect("a drawing request generates")
     }
 
     /// The generation state of each of `entries`.
@@ -131,9 +160,7 @@ impl<'a> Step<'a> {
     }
 
     /// Finds each generating request's plausible set, and so how much of the weak model it needs.
-    fn cut(&mut self, readouts: &Readouts) -> Result<Vec<Draw>> {
-        let entries = self.entries.iter().copied().enumerate();
-        let drawing: Vec<_> = entries.filter(|(_, entry)| entry.work.outputs > entry.scoring).collect();
+    fn cut(&mut self, drawing: Vec<(usize, Entry)>, readouts: &Readouts) -> Result<Vec<Draw>> {
         let vocabulary = self.vocabulary;
         let generations = self.generations(drawing.iter().map(|(index, _)| *index));
         // Evidence needs the whole weak row, which rides on the original's pass over the head where it can.
@@ -141,7 +168,7 @@ impl<'a> Step<'a> {
             let riding = entry.weak.filter(|weak| generation.wants_evidence && weak.0 == Network::Original);
             (nth(entry.original, entry.scoring), riding.map(|weak| nth(weak, entry.scoring)))
         });
-        let rows = readouts.pairs(spots)?;
+        let rows = readouts.pairs(spots, on_host)?;
         let inputs = drawing.iter().zip(generations).zip(rows).collect();
         let draws = pool::map(inputs, |((&(index, entry), generation), (original_row, weak_row))| {
             let only_the_best = generation.chooser.is_greedy() && !generation.wants_evidence;
@@ -176,7 +203,7 @@ impl<'a> Step<'a> {
         let weak_spot = |draw: &Draw| entries[draw.entry].weak.map(|weak| nth(weak, entries[draw.entry].scoring));
         let lacking = draws.iter_mut().filter(|draw| draw.need == WeakNeed::WholeRow && draw.weak_row.is_none());
         let (spots, lacking): (Vec<_>, Vec<_>) = lacking.filter_map(|draw| Some((weak_spot(draw)?, draw))).unzip();
-        lacking.into_iter().zip(readouts.rows(&spots)?).for_each(|(draw, row)| draw.weak_row = Some(row));
+        lacking.into_iter().zip(readouts.rows(&spots, on_host)?).for_each(|(draw, row)| draw.weak_row = Some(row));
 
         let indices: Vec<_> = draws.iter().map(|draw| draw.entry).collect();
         let inputs = draws.into_iter().zip(self.generations(indices.iter().copied())).collect();
@@ -193,14 +220,7 @@ impl<'a> Step<'a> {
             let rows = Rows { original: &draw.original_row, weak: draw.weak_row.as_deref(), vocabulary };
             let evidence =
                 generation.wants_evidence.then(|| Evidence::of_drawn(choice.token, rows, &scores, top_logprobs));
-            generation.tokens_left -= 1;
-            let ending = match () {
-                _ if generation.end_tokens.contains(&choice.token) => Some(Ending::EndToken),
-                _ if choice.completes_grammar => Some(Ending::Grammar),
-                _ => (generation.tokens_left == 0).then_some(Ending::Length),
-            };
-            let generated =
-                Generated { token: choice.token, changed: choice.changed, evidence: evidence.transpose()?, ending };
+            let generated = generation.conclude(choice, evidence.transpose()?);
             Ok(Drawn { generated, plausible, skipped_weak: contrast.is_some() && weak_logits.is_none() })
         });
         indices.into_iter().zip(drawn).for_each(|(index, drawn)| self.outcomes[index].drawn = Some(drawn));
@@ -219,7 +239,7 @@ impl<'a> Step<'a> {
         for group in wanted.chunks(SCORING_GROUP) {
             let spots =
                 group.iter().map(|&(_, entry, n, _)| (nth(entry.original, n), entry.weak.map(|weak| nth(weak, n))));
-            let inputs = group.iter().zip(readouts.pairs(spots)?).collect();
+            let inputs = group.iter().zip(readouts.pairs(spots, on_host)?).collect();
             let scored = pool::map(inputs, |(&(index, entry, _, (token, betas)), (original, weak))| {
                 let rows = Rows { original: &original, weak: weak.as_deref(), vocabulary };
                 (index, Evidence::of_given(token, rows, entry.contrast, entry.top_logprobs, betas))
@@ -231,30 +251,41 @@ impl<'a> Step<'a> {
 }
 
 /// The final states of each network that ran.
-struct Readouts<'a>([Option<Box<dyn Readout + 'a>>; 2]);
+pub struct Readouts<'a>(pub [Option<Box<dyn Readout + 'a>>; 2]);
 
-type RowPair = (Vec<f32>, Option<Vec<f32>>);
+fn on_host(readout: &dyn Readout, places: &[Place]) -> Result<Vec<Vec<f32>>> {
+    readout.logits(places)
+}
 
 impl Readouts<'_> {
     fn of(&self, network: Network) -> Result<&dyn Readout> {
         self.0[network as usize].as_deref().context("logits were read from a network that did not run")
     }
 
-    /// Whole rows of logits, from one pass over each head.
-    fn rows(&self, spots: &[Spot]) -> Result<Vec<Vec<f32>>> {
+    /// Whole rows of logits, from one `read` of each head. The original's comes first.
+    fn rows<Row>(
+        &self,
+        spots: &[Spot],
+        mut read: impl FnMut(&dyn Readout, &[Place]) -> Result<Vec<Row>>,
+    ) -> Result<Vec<Row>> {
         let mut order: Vec<usize> = (0..spots.len()).collect();
         order.sort_by_key(|&index| (spots[index].0 as usize, spots[index].1.adapted));
-        let mut rows = vec![Vec::new(); spots.len()];
+        let mut rows = Vec::new();
         for run in order.chunk_by(|&a, &b| spots[a].0 == spots[b].0) {
             let places: Vec<Place> = run.iter().map(|&index| spots[index].1).collect();
-            run.iter().zip(self.of(spots[run[0]].0)?.logits(&places)?).for_each(|(&index, row)| rows[index] = row);
+            rows.extend(run.iter().zip(read(self.of(spots[run[0]].0)?, &places)?));
         }
-        Ok(rows)
+        rows.sort_by_key(|(index, _)| **index);
+        Ok(rows.into_iter().map(|(_, row)| row).collect())
     }
 
-    fn pairs(&self, spots: impl Iterator<Item = (Spot, Option<Spot>)>) -> Result<Vec<RowPair>> {
+    pub fn pairs<Row>(
+        &self,
+        spots: impl Iterator<Item = (Spot, Option<Spot>)>,
+        read: impl FnMut(&dyn Readout, &[Place]) -> Result<Vec<Row>>,
+    ) -> Result<Vec<(Row, Option<Row>)>> {
         let (originals, weaks): (Vec<_>, Vec<_>) = spots.unzip();
-        let mut rows = self.rows(&originals.iter().chain(weaks.iter().flatten()).copied().collect::<Vec<_>>())?;
+        let mut rows = self.rows(&originals.iter().chain(weaks.iter().flatten()).copied().collect::<Vec<_>>(), read)?;
         let mut weak_rows = rows.split_off(originals.len()).into_iter();
         Ok(rows.into_iter().zip(weaks).map(|(row, weak)| (row, weak.and_then(|_| weak_rows.next()))).collect())
     }

@@ -19,7 +19,7 @@ use crate::metrics::Metrics;
 use crate::model::adapter::{Adapter, peft};
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::Decoder;
-use crate::model::{Chunk, LanguageModel, PagedModel, Readout, cache_precision};
+use crate::model::{Chunk, LanguageModel, PagedModel, Placement, Readout, weights::Weights};
 
 const VOCABULARY: usize = 421;
 
@@ -27,6 +27,7 @@ const VOCABULARY: usize = 421;
 struct Watched {
     model: PagedModel,
     shares_trunk: bool,
+    memory_tokens: usize,
     passes: Arc<AtomicUsize>,
     tokens: Arc<AtomicUsize>,
 }
@@ -38,7 +39,9 @@ impl LanguageModel for Watched {
 
     fn forward(&mut self, chunks: &[Chunk]) -> anyhow::Result<Box<dyn Readout + '_>> {
         self.passes.fetch_add(1, Ordering::Relaxed);
-        self.tokens.fetch_add(chunks.iter().map(|chunk| chunk.tokens.len()).sum(), Ordering::Relaxed);
+        let tokens = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        anyhow::ensure!(tokens <= self.memory_tokens, "DriverError(CUDA_ERROR_OUT_OF_MEMORY)");
+        self.tokens.fetch_add(tokens, Ordering::Relaxed);
         self.model.forward(chunks)
     }
 }
@@ -49,9 +52,12 @@ struct Setup {
     blocks: usize,
     batch_tokens: usize,
     shares_trunk: bool,
+    /// A pass of more tokens runs out of memory.
+    memory_tokens: usize,
 }
 
-const ROOMY: Setup = Setup { quant: Quant::Q8, blocks: 200, batch_tokens: 1000, shares_trunk: true };
+const ROOMY: Setup =
+    Setup { quant: Quant::Q8, blocks: 200, batch_tokens: 1000, shares_trunk: true, memory_tokens: usize::MAX };
 
 struct Bench {
     worker: Worker,
@@ -127,12 +133,14 @@ impl Bench {
             let folder = crate::fixture(model);
             let config = DecoderConfig::load(&folder).unwrap();
             let factors = adapter.map(|name| peft::read(&crate::fixture(name), &folder, &config).unwrap());
-            let adapter = factors.map(|factors| Adapter::new(&config, &factors).unwrap());
-            let decoder = Decoder::load(&folder, config, setup.quant, None).unwrap();
-            let model = PagedModel::new(decoder, adapter, setup.blocks, cache_precision(setup.quant)).unwrap();
+            let placement = Placement::cpu(setup.quant);
+            let adapter = factors.map(|factors| Adapter::new(&config, &factors, &placement).unwrap());
+            let decoder = Decoder::load(&Weights::of_model(&folder).unwrap(), config, placement, None).unwrap();
+            let model = PagedModel::new(decoder, adapter, setup.blocks).unwrap();
             Box::new(Watched {
                 model,
                 shares_trunk: setup.shares_trunk,
+                memory_tokens: setup.memory_tokens,
                 passes: Arc::default(),
                 tokens: Arc::default(),
             })
@@ -140,7 +148,13 @@ impl Bench {
         let (original, checkpoint) =
             (load("models/llama", Some("adapters/llama-top")), load("models/llama-small", None));
         let (original_tokens, checkpoint_passes) = (original.tokens.clone(), checkpoint.passes.clone());
-        let models = Models { original, checkpoint: Some(checkpoint), blocks: setup.blocks, vocabulary: VOCABULARY };
+        let models = Models {
+            original,
+            checkpoint: Some(checkpoint),
+            blocks: setup.blocks,
+            vocabulary: VOCABULARY,
+            on_gpu: false,
+        };
         let (limits, metrics) =
             (BatchLimits { tokens: setup.batch_tokens, running: 6, waiting: 99 }, Arc::new(Metrics::new(false)));
         Self {
@@ -245,6 +259,16 @@ fn without_contrast_nothing_is_spent_on_a_weak_model() {
 fn a_preempted_answer_goes_on_unchanged() {
     let mut bench = Bench::new(Setup { blocks: 12, ..ROOMY });
     let specs: Vec<_> = (0..4).map(|seed| Spec { seed, prompt: 10, generated: 80, ..SPEC }).collect();
+    let events: Vec<_> = specs.iter().map(|spec| bench.submit(spec)).collect();
+    bench.drain();
+    assert!(bench.metrics.preemptions.get() > 0);
+    events.into_iter().zip(&specs).for_each(|(events, spec)| assert_eq!(output(events), Bench::new(ROOMY).run(spec)));
+}
+
+#[test]
+fn a_step_that_runs_out_of_memory_fails_no_request() {
+    let mut bench = Bench::new(Setup { memory_tokens: 40, ..ROOMY });
+    let specs: Vec<_> = (0..3).map(|seed| Spec { seed, given: 9, prompt: 50 + 20 * seed as usize, ..SPEC }).collect();
     let events: Vec<_> = specs.iter().map(|spec| bench.submit(spec)).collect();
     bench.drain();
     assert!(bench.metrics.preemptions.get() > 0);

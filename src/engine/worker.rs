@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
@@ -14,7 +14,11 @@ use super::scheduler::{BatchLimits, Scheduler};
 use super::step::{self, Drawn, Outcome};
 use crate::cache::BlockPool;
 use crate::error::Error;
+use crate::kernels::cuda::is_out_of_memory;
 use crate::metrics::Metrics;
+
+/// Time for whatever took the memory to give it back.
+const MEMORY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Worker {
     models: Models,
@@ -60,7 +64,13 @@ impl Worker {
                 self.scheduler.observe(&plan, started.elapsed());
             }
             Err(error) => {
-                plan.iter().for_each(|&(index, _)| fail(&mut running[index], &error));
+                if is_out_of_memory(&error) {
+                    tracing::warn!("a step ran out of memory; its requests wait, and will run in smaller steps");
+                    self.scheduler.retreat(&plan);
+                    std::thread::sleep(MEMORY_PAUSE);
+                } else {
+                    plan.iter().for_each(|&(index, _)| fail(&mut running[index], &error));
+                }
                 self.scheduler.pools.iter().for_each(BlockPool::forget_prefixes);
             }
         }

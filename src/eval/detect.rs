@@ -1,10 +1,9 @@
 //! Scores a detector against labelled rows, by words: runs of text between blanks.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 
-use super::statistics::{Confusion, Estimate, auroc, bootstrap};
-use crate::detect::Findings;
+use super::statistics::{Estimate, auroc, bootstrap};
+use crate::detect::{Confusion, Findings, blank_separated, worst_within};
 use crate::service::labelled::LabelledRow;
 
 const FIGURES: [&str; 8] =
@@ -41,9 +40,7 @@ fn report_group(pairs: &[(&LabelledRow, &Findings)]) -> GroupReport {
         let unit = *units.entry(row.subject()).or_insert(next);
         let tokens = findings.tokens.as_deref().unwrap_or_default();
         words.extend(blank_separated(&row.text).into_iter().map(|word| {
-            let first = tokens.partition_point(|token| token.span.end <= word.start);
-            let own = tokens[first..].iter().take_while(|token| token.span.start < word.end);
-            let score = own.map(|token| token.span.score).fold(0.0, f32::max);
+            let score = worst_within(&word, tokens, |token| (token.span.start..token.span.end, token.span.score));
             Judged { unit, score, flagged: score >= findings.threshold, positive: row.is_hallucinated(&word) }
         }));
         examples.push(Judged {
@@ -78,11 +75,4 @@ fn report_group(pairs: &[(&LabelledRow, &Findings)]) -> GroupReport {
         words: words.len(),
         figures: std::array::from_fn(|at| (FIGURES[at], estimates[at])),
     }
-}
-
-/// In code points.
-fn blank_separated(text: &str) -> Vec<Range<usize>> {
-    let characters: Vec<_> = text.chars().enumerate().collect();
-    let runs = characters.split(|(_, character)| character.is_whitespace());
-    runs.filter_map(|run| Some(run.first()?.0..run.last()?.0 + 1)).collect()
 }

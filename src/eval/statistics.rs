@@ -39,38 +39,6 @@ pub fn bootstrap<const N: usize>(units: usize, measure: impl Fn(&[f64]) -> [f64;
     })
 }
 
-/// Weighted counts, by whether a thing was flagged and whether it should have been.
-#[derive(Clone, Copy, Default)]
-pub struct Confusion([[f64; 2]; 2]);
-
-impl Confusion {
-    pub fn add(&mut self, flagged: bool, positive: bool, weight: f64) {
-        self.0[usize::from(flagged)][usize::from(positive)] += weight;
-    }
-
-    pub fn precision(self) -> f64 {
-        self.0[1][1] / (self.0[1][1] + self.0[1][0])
-    }
-
-    pub fn recall(self) -> f64 {
-        self.0[1][1] / (self.0[1][1] + self.0[0][1])
-    }
-
-    pub fn f1(self) -> f64 {
-        2.0 * self.0[1][1] / (2.0 * self.0[1][1] + self.0[1][0] + self.0[0][1])
-    }
-
-    /// The same counts, with the negative class as the one of interest.
-    pub fn flipped(self) -> Self {
-        let [[right_pass, miss], [false_alarm, hit]] = self.0;
-        Self([[hit, false_alarm], [miss, right_pass]])
-    }
-
-    pub fn flagging_everything(self) -> Self {
-        Self([[0.0; 2], [0, 1].map(|positive| self.0[0][positive] + self.0[1][positive])])
-    }
-}
-
 /// The chance that a positive outscores a negative, for `(score, positive, weight)` in rising order of score.
 pub fn auroc(sorted: &[(f32, bool, f64)]) -> f64 {
     let (mut wins, mut positives, mut negatives) = (0.0, 0.0, 0.0);
@@ -90,9 +58,6 @@ mod tests {
     #[test]
     fn scores_match_worked_examples() {
         assert_eq!(auroc(&[(0.1, false, 1.0), (0.4, true, 1.0), (0.4, false, 1.0), (0.8, true, 1.0)]), 0.875);
-        let counts = Confusion([[5.0, 1.0], [3.0, 1.0]]);
-        assert_eq!([counts.precision(), counts.recall(), counts.f1()], [0.25, 0.5, 1.0 / 3.0]);
-        assert_eq!([counts.flipped().f1(), counts.flagging_everything().f1()], [10.0 / 14.0, 4.0 / 12.0]);
     }
 
     #[test]

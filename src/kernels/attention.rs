@@ -48,13 +48,20 @@ pub enum Precision {
 }
 
 /// How many positions before and after its own a token sees.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reach {
     pub back: usize,
     pub ahead: usize,
 }
 
 impl Reach {
+    pub const EVERYWHERE: Self = Self { back: usize::MAX, ahead: usize::MAX };
+
+    /// The positions, of `length`, that the token at `position` sees.
+    pub fn visible(self, position: usize, length: usize) -> Range<usize> {
+        position.saturating_sub(self.back)..length.min(position.saturating_add(self.ahead).saturating_add(1))
+    }
+
     pub fn causal(window: Option<usize>) -> Self {
         Self { back: window.map_or(usize::MAX, |window| window - 1), ahead: 0 }
     }
@@ -74,6 +81,11 @@ pub struct Span<'a> {
 }
 
 impl Span<'_> {
+    /// How many tokens the sequence has, with these.
+    pub fn end(&self) -> usize {
+        self.start + self.rows.len()
+    }
+
     pub fn query_rows(&self) -> Range<usize> {
         self.rows.end - self.queries..self.rows.end
     }
@@ -107,16 +119,16 @@ impl KvStore {
         Ok(Self { pages, heads, blocks, precision, isa: Isa::best() })
     }
 
-    /// Stores the keys and values of every span, then attends. Returns a row for each query, span by span.
-    pub fn attend(&mut self, fused: &[f32], spans: &[Span], reach: Reach) -> Vec<f32> {
+    /// Stores the keys and values of every span.
+    pub fn write(&mut self, fused: &[f32], spans: &[Span]) {
         match self.precision {
-            Precision::F16 => self.attend_as::<f16>(fused, spans, reach),
-            Precision::F32 => self.attend_as::<f32>(fused, spans, reach),
+            Precision::F16 => self.store::<f16>(fused, spans),
+            Precision::F32 => self.store::<f32>(fused, spans),
         }
     }
 
-    fn attend_as<E: Element>(&mut self, fused: &[f32], spans: &[Span], reach: Reach) -> Vec<f32> {
-        self.store::<E>(fused, spans);
+    /// Attends with the queries that open each `width`-long row. Returns a row for each query, span by span.
+    pub fn attend(&self, rows: (&[f32], usize), spans: &[Span], reach: Reach) -> Vec<f32> {
         let group = self.heads.queries / self.heads.key_values;
         let mut tasks = Vec::new();
         let mut first_out_row = 0;
@@ -131,7 +143,10 @@ impl KvStore {
         let out = Disjoint::new(&mut attended);
         thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
         pool::for_each(tasks.len(), |task| {
-            SCRATCH.with_borrow_mut(|scratch| self.run::<E>(&tasks[task], fused, reach, scratch, &out));
+            SCRATCH.with_borrow_mut(|scratch| match self.precision {
+                Precision::F16 => self.run::<f16>(&tasks[task], rows, reach, scratch, &out),
+                Precision::F32 => self.run::<f32>(&tasks[task], rows, reach, scratch, &out),
+            });
         });
         attended
     }
@@ -160,18 +175,21 @@ impl KvStore {
         pool::for_each(heads.key_values, store_head);
     }
 
-    fn run<E: Element>(&self, task: &Task, fused: &[f32], reach: Reach, scratch: &mut Vec<f32>, out: &Disjoint<f32>) {
+    fn run<E: Element>(
+        &self,
+        task: &Task,
+        (rows, width): (&[f32], usize),
+        reach: Reach,
+        scratch: &mut Vec<f32>,
+        out: &Disjoint<f32>,
+    ) {
         let Task { span, head, .. } = *task;
         let (heads, size, count) = (self.heads, self.heads.size, task.queries.len());
         let group = heads.queries / heads.key_values;
         let silent = span.rows.len() - span.queries;
         let token_and_head =
             |query: usize| ((task.queries.start + query) / group, head * group + (task.queries.start + query) % group);
-        let visible = |query: usize| {
-            let position = span.start + silent + token_and_head(query).0;
-            position.saturating_sub(reach.back)
-                ..(span.start + span.rows.len()).min(position.saturating_add(reach.ahead).saturating_add(1))
-        };
+        let visible = |query: usize| reach.visible(span.start + silent + token_and_head(query).0, span.end());
         // Whole blocks, so that a position keeps its lane, and its place in each sum, in any batch.
         let (first, end) = (visible(0).start / LANES * LANES, visible(count - 1).end);
         let stride = (end - first).next_multiple_of(LANES);
@@ -183,9 +201,7 @@ impl KvStore {
         let (queries, scores) = scratch.split_at_mut(count * size);
         for (query, copy) in queries.chunks_mut(size).enumerate() {
             let (token, head) = token_and_head(query);
-            copy.copy_from_slice(
-                &fused[(span.rows.start + silent + token) * heads.fused_width() + head * size..][..size],
-            );
+            copy.copy_from_slice(&rows[(span.rows.start + silent + token) * width + head * size..][..size]);
         }
         for (index, &block) in blocks.iter().enumerate() {
             for tile in even_runs(count, TILE_ROWS) {
@@ -258,30 +274,31 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded_cases(48))]
+           #![proptest_config(crate::seeded_cases(48))]
 
-        #[test]
-        fn attention_matches_a_scalar_twin_in_any_chunks(
-            (key_values, group, size) in (1..3usize, 1..8usize, prop::sample::select(vec![8, 16, 40, 64])),
-            (tokens, chunk, back) in (1..64usize, 1..20usize, 0..80usize),
-            ahead in prop::sample::select(vec![0, 0, 5, 100]),
-            precision in prop::sample::select(vec![Precision::F16, Precision::F32]),
-            isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
-        ) {
-            let (heads, reach) = (Heads { queries: key_values * group, key_values, size }, Reach { back, ahead });
-            let fused = noise(tokens * heads.fused_width(), 4);
-            let mut store = KvStore { isa, ..KvStore::new(heads, 2, 5, precision).unwrap() };
-            let mut attend = |rows: Range<usize>, layer| {
-                let span = Span { start: rows.start, queries: rows.len(), rows, layer, blocks: &[3, 0, 4, 1] };
-                store.attend(&fused, &[span], reach)
-            };
-            let whole = attend(0..tokens, 0);
-            let expected = scalar_attention(&fused, heads, reach);
-            prop_assert!(whole.len() == expected.len() && whole.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-3));
-            if ahead == 0 {
-                let chunks = (0..tokens).step_by(chunk).flat_map(|start| attend(start..tokens.min(start + chunk), 1));
-                prop_assert_eq!(chunks.collect::<Vec<_>>(), whole);
-            }
-        }
-    }
+           #[test]
+           fn attention_matches_a_scalar_twin_in_any_chunks(
+               (key_values, group, size) in (1..3usize, 1..8usize, prop::sample::select(vec![8, 16, 40, 64])),
+               (tokens, chunk, back) in (1..64usize, 1..20usize, 0..80usize),
+               ahead in prop::sample::select(vec![0, 0, 5, 100]),
+               precision in prop::sample::select(vec![Precision::F16, Precision::F32]),
+               isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
+           ) {
+               let (heads, reach) = (Heads { queries: key_values * group, key_values, size }, Reach { back, ahead });
+               let fused = noise(tokens * heads.fused_width(), 4);
+               let mut store = KvStore { isa, ..KvStore::new(heads, 2, 5, precision).unwrap() };
+               let mut attend = |rows: Range<usize>, layer| {
+                   let span = Span { start: rows.start, queries: rows.len(), rows, layer, blocks: &[3, 0, 4, 1] };
+                   store.write(&fused, std::slice::from_ref(&span));
+    store.attend((&fused, heads.fused_width()), &[span], reach)
+               };
+               let whole = attend(0..tokens, 0);
+               let expected = scalar_attention(&fused, heads, reach);
+               prop_assert!(whole.len() == expected.len() && whole.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-3));
+               if ahead == 0 {
+                   let chunks = (0..tokens).step_by(chunk).flat_map(|start| attend(start..tokens.min(start + chunk), 1));
+                   prop_assert_eq!(chunks.collect::<Vec<_>>(), whole);
+               }
+           }
+       }
 }

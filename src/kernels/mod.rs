@@ -1,12 +1,15 @@
-//! CPU kernels on plain slices.
+//! Kernels: for the CPU on plain slices, and for CUDA.
 //!
 //! Each output value is summed in one fixed order, whatever the batch size or thread count. That is what makes a
 //! batched answer equal a lone one bit for bit.
 #![allow(unsafe_code)]
 
+pub mod adam;
 pub mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+pub mod cuda;
+pub mod dense;
 mod isa;
 mod matrix;
 mod memory;
@@ -52,7 +55,7 @@ fn even_runs(len: usize, most: usize) -> impl Iterator<Item = std::ops::Range<us
 }
 
 #[cfg(test)]
-fn noise(len: usize, seed: u64) -> Vec<f32> {
+pub fn noise(len: usize, seed: u64) -> Vec<f32> {
     use rand::{Rng, SeedableRng};
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
     (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()

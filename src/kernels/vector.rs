@@ -139,6 +139,13 @@ fn map_rows(x: &[f32], width: usize, out_width: usize, fill: impl Fn(usize, &[f3
     out
 }
 
+/// What a normalisation subtracts from a row, and then multiplies it by.
+#[inline(always)]
+fn moments(x: &[f32], epsilon: f32, centered: bool) -> (f32, f32) {
+    let mean = if centered { sum_of(x, |x| x) / x.len() as f32 } else { 0.0 };
+    (mean, (sum_of(x, |x| (x - mean) * (x - mean)) / x.len() as f32 + epsilon).sqrt().recip())
+}
+
 /// RMS normalisation of each row, or layer normalisation if `centered`.
 pub fn normalize(x: &[f32], weight: &[f32], bias: Option<&[f32]>, epsilon: f32, centered: bool) -> Vec<f32> {
     let width = weight.len();
@@ -148,87 +155,91 @@ pub fn normalize(x: &[f32], weight: &[f32], bias: Option<&[f32]>, epsilon: f32, 
         width,
         #[inline(always)]
         |_, x, out| {
-            let mean = if centered { sum_of(x, |x| x) / width as f32 } else { 0.0 };
-            let scale = (sum_of(x, |x| (x - mean) * (x - mean)) / width as f32 + epsilon).sqrt().recip();
+            let (mean, scale) = moments(x, epsilon, centered);
             out.iter_mut().zip(x).zip(weight).for_each(|((out, x), weight)| *out = (x - mean) * scale * weight);
             out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
         },
     )
 }
 
-#[inline(always)]
-fn silu(x: f32) -> f32 {
-    x / (1.0 + exp(-x))
+/// A smooth switch `x · share(x)`. A gated one reads rows of gates and then as many values, and gives their products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    SwiGlu,
+    GeGlu,
+    Gelu,
 }
 
-/// The exact GELU, by Abramowitz and Stegun's formula 7.1.26 for the error function.
+/// SiLU's value and slope.
 #[inline(always)]
-fn gelu_of(x: f32) -> f32 {
+fn silu(x: f32) -> (f32, f32) {
+    let inverse_share = 1.0 + exp(-x);
+    let share = inverse_share.recip();
+    (x / inverse_share, share * (1.0 + x * (1.0 - share)))
+}
+
+/// The exact GELU's value and slope, by Abramowitz and Stegun's formula 7.1.26 for the error function.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    const NORMAL_PEAK: f32 = 0.398_942_3;
     let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
     let t = (1.0 + 0.327_591_1 * z).recip();
     let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
-    let tail = 0.5 * series * exp(-z * z);
-    x * if x < 0.0 { tail } else { 1.0 - tail }
+    let bell = exp(-z * z);
+    let tail = 0.5 * series * bell;
+    let share = if x < 0.0 { tail } else { 1.0 - tail };
+    (x * share, share + x * NORMAL_PEAK * bell)
 }
 
-/// `activation(gate) · up` for rows that hold `width` gates, then `width` ups.
-#[inline(always)]
-fn gated(x: &[f32], width: usize, activation: impl Fn(f32) -> f32 + Sync) -> Vec<f32> {
-    map_rows(
-        x,
-        2 * width,
-        width,
-        #[inline(always)]
-        |_, x, out| {
-            let (gates, ups) = x.split_at(width);
-            for ((out, gate), up) in out.iter_mut().zip(gates).zip(ups) {
-                *out = activation(*gate) * up;
-            }
-        },
-    )
+impl Activation {
+    pub fn outputs(self, inputs: usize) -> usize {
+        if self == Self::Gelu { inputs } else { inputs / 2 }
+    }
+
+    pub fn of_rows(self, x: &[f32], inputs: usize) -> Vec<f32> {
+        map_rows(
+            x,
+            inputs,
+            self.outputs(inputs),
+            #[inline(always)]
+            |_, x, out| {
+                let (gates, values) = x.split_at(out.len());
+                for (out, &gate) in out.iter_mut().zip(gates) {
+                    *out = self.curve(gate).0;
+                }
+                out.iter_mut().zip(values).for_each(|(out, value)| *out *= value);
+            },
+        )
+    }
+
+    pub fn slopes(self, x: &[f32], gradient: &[f32], inputs: usize) -> Vec<f32> {
+        let outputs = self.outputs(inputs);
+        map_rows(
+            x,
+            inputs,
+            inputs,
+            #[inline(always)]
+            |row, x, out| {
+                let ((gates, values), (for_gates, for_values)) = (x.split_at(outputs), out.split_at_mut(outputs));
+                let inputs = || gates.iter().zip(&gradient[row * outputs..]);
+                for (out, (&gate, gradient)) in for_gates.iter_mut().zip(inputs()) {
+                    *out = gradient * self.curve(gate).1;
+                }
+                for_gates.iter_mut().zip(values).for_each(|(out, value)| *out *= value);
+                for (out, (&gate, gradient)) in for_values.iter_mut().zip(inputs()) {
+                    *out = gradient * self.curve(gate).0;
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn curve(self, x: f32) -> (f32, f32) {
+        if self == Self::SwiGlu { silu(x) } else { gelu(x) }
+    }
 }
 
-pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
-    gated(x, width, silu)
-}
-
-pub fn geglu(x: &[f32], width: usize) -> Vec<f32> {
-    gated(x, width, gelu_of)
-}
-
-pub fn gelu(x: &[f32], width: usize) -> Vec<f32> {
-    map_rows(
-        x,
-        width,
-        width,
-        #[inline(always)]
-        |_, x, out| {
-            for (out, x) in out.iter_mut().zip(x) {
-                *out = gelu_of(*x);
-            }
-        },
-    )
-}
-
-pub fn swiglu_backward(x: &[f32], gradient: &[f32], width: usize) -> Vec<f32> {
-    map_rows(
-        x,
-        2 * width,
-        2 * width,
-        #[inline(always)]
-        |row, x, out| {
-            let ((gates, ups), (for_gates, for_ups)) = (x.split_at(width), out.split_at_mut(width));
-            let (gradient, ups, for_ups) = (&gradient[row * width..][..width], &ups[..width], &mut for_ups[..width]);
-            for at in 0..width {
-                let sigmoid = (1.0 + exp(-gates[at])).recip();
-                for_gates[at] = gradient[at] * ups[at] * sigmoid * (1.0 + gates[at] * (1.0 - sigmoid));
-                for_ups[at] = gradient[at] * gates[at] * sigmoid;
-            }
-        },
-    )
-}
-
-pub fn rms_norm_backward(x: &[f32], gradient: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+pub fn normalize_backward(x: &[f32], gradient: &[f32], weight: &[f32], epsilon: f32, centered: bool) -> Vec<f32> {
     let width = weight.len();
     map_rows(
         x,
@@ -236,16 +247,24 @@ pub fn rms_norm_backward(x: &[f32], gradient: &[f32], weight: &[f32], epsilon: f
         width,
         #[inline(always)]
         |row, x, out| {
-            out.iter_mut()
-                .zip(&gradient[row * width..])
-                .zip(weight)
-                .for_each(|((out, gradient), weight)| *out = gradient * weight);
-            let mean_square = sum_of(x, |x| x * x) / width as f32 + epsilon;
-            let along = out.iter().zip(x).map(|(out, x)| out * x).sum::<f32>() / (width as f32 * mean_square);
-            let scale = mean_square.sqrt().recip();
-            out.iter_mut().zip(x).for_each(|(out, x)| *out = (*out - x * along) * scale);
+            let (mean, scale) = moments(x, epsilon, centered);
+            let slopes = || gradient[row * width..].iter().zip(weight).map(|(gradient, weight)| gradient * weight);
+            out.iter_mut().zip(slopes()).zip(x).for_each(|((out, slope), x)| *out = slope * (x - mean));
+            let along = sum_of(out, |x| x) * scale * scale / width as f32;
+            out.iter_mut().zip(slopes()).for_each(|(out, slope)| *out = slope);
+            let shift = if centered { sum_of(out, |x| x) / width as f32 } else { 0.0 };
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = (*out - shift - (x - mean) * along) * scale);
         },
     )
+}
+
+vectorized! {
+    /// Turns the gradient for a softmax's `weights` into that for its input.
+    pub fn softmax_backward(gradient: &mut [f32], weights: &[f32]) {
+        gradient.iter_mut().zip(weights).for_each(|(gradient, weight)| *gradient *= weight);
+        let mean = sum_of(gradient, |x| x);
+        gradient.iter_mut().zip(weights).for_each(|(gradient, weight)| *gradient -= weight * mean);
+    }
 }
 
 /// Rotates the first `heads` heads of each row. A row of `turns` holds half a head of cosines, then of sines.

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::DType;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -50,6 +51,10 @@ pub struct DecoderConfig {
     pub norm_epsilon: f32,
     pub tied_head: bool,
     pub normalizes_heads: bool,
+    /// What a GPU computes in.
+    pub dtype: DType,
+    /// The settings of a GPTQ, AWQ or FP8 checkpoint.
+    pub quantization: Option<Value>,
     pub rope: Rope,
     /// Each layer's sliding window.
     pub windows: Vec<Option<usize>>,
@@ -72,7 +77,7 @@ impl DecoderConfig {
             Some("qwen3") => Family::Qwen3,
             _ => bail!("`model_type` {} is not implemented; llama, mistral, qwen2 and qwen3 are", json["model_type"]),
         };
-        refuse_settings(json, &["quantization_config", "rope_interleaved", "attn_logit_softcapping"])?;
+        refuse_settings(json, &["rope_interleaved", "attn_logit_softcapping"])?;
         refuse_settings(json, &["final_logit_softcapping", "dual_chunk_attention_config", "attention_chunk_size"])?;
         let fields: Fields = serde_path_to_error::deserialize(json)?;
         let activation = fields.hidden_act.as_deref().unwrap_or("silu");
@@ -105,10 +110,34 @@ impl DecoderConfig {
             norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
             tied_head: fields.tie_word_embeddings.unwrap_or(false),
             normalizes_heads: family == Family::Qwen3,
+            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
+                Some("float32") => DType::F32,
+                Some("float16") => DType::F16,
+                _ => DType::BF16,
+            },
+            quantization: quantization(&json["quantization_config"]).context("`quantization_config`")?,
             rope: Rope::from_settings(&rope.into(), heads.size).context("`rope_scaling` or `rope_parameters`")?,
             windows: windows(family, &fields, json)?,
         })
     }
+}
+
+fn quantization(settings: &Value) -> Result<Option<Value>> {
+    match settings["quant_method"].as_str() {
+        _ if !is_set(settings) => return Ok(None),
+        // The kernels would run these other layouts without complaint, and give wrong logits.
+        Some("gptq") => {
+            refuse_settings(settings, &["desc_act"])?;
+            ensure!(settings["sym"] != false, "`sym` false is not implemented");
+        }
+        Some("awq") => {
+            let is_gemm = settings["version"].as_str().is_none_or(|version| version.eq_ignore_ascii_case("gemm"));
+            ensure!(is_gemm, "`version` {} is not implemented", settings["version"]);
+        }
+        Some("fp8") => {}
+        _ => bail!("`quant_method` {} is not implemented; gptq, awq and fp8 are", settings["quant_method"]),
+    }
+    Ok(Some(settings.clone()))
 }
 
 fn windows(family: Family, fields: &Fields, json: &Value) -> Result<Vec<Option<usize>>> {

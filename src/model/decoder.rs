@@ -3,18 +3,17 @@
 //! A layer comes in two halves, and its caller puts attention between them.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use anyhow::Result;
 use candle_core::Tensor;
 
+use super::Placement;
 use super::adapter::Adapter;
 use super::config::DecoderConfig;
-use super::linear;
-use super::ops::{self, Activation, Norm, Packed, Rotate, RowOp};
+use super::linear::Linear;
+use super::ops::{self, Activation, Norm, Rotate, RowOp};
 use super::rope::Turns;
 use super::weights::Weights;
-use crate::config::Quant;
 
 /// One of the decoder's matrices. Those inside a layer carry its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +66,8 @@ struct LayerNorms {
 
 pub struct Decoder {
     pub config: DecoderConfig,
-    matrices: HashMap<Site, Packed>,
+    pub placement: Placement,
+    matrices: HashMap<Site, Linear>,
     norms: Vec<LayerNorms>,
     final_norm: Norm,
     /// Applies to every row.
@@ -75,20 +75,30 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn load(folder: &Path, config: DecoderConfig, quant: Quant, adapter: Option<Adapter>) -> Result<Self> {
-        let weights = Weights::of_model(folder)?;
+    pub fn load(
+        weights: &Weights,
+        config: DecoderConfig,
+        placement: Placement,
+        adapter: Option<Adapter>,
+    ) -> Result<Self> {
         let mut matrices = HashMap::new();
         for site in Site::all(&config) {
             let (modules, inputs) = site.modules(&config);
             let linear = match site {
-                Site::Head if config.tied_head => Packed::clone(&matrices[&Site::Embedding]),
-                _ => linear::load(&weights, &modules, inputs, quant)?,
+                Site::Head if config.tied_head => Linear::clone(&matrices[&Site::Embedding]),
+                Site::Embedding | Site::Head => Linear::load_table(weights, &modules, inputs, &placement)?,
+                _ => Linear::load(weights, &modules, inputs, &placement)?,
             };
             matrices.insert(site, linear);
         }
         let norm = |name: &str, width: usize| -> Result<Norm> {
-            let weight = weights.get(&format!("model.{name}.weight"), &[width])?.to_vec().into();
-            Ok(Norm { weight, bias: None, epsilon: config.norm_epsilon, centered: false })
+            let weight = weights.get(&format!("model.{name}.weight"), &[width])?.to_tensor()?;
+            Ok(Norm {
+                weight: weight.to_device(&placement.device)?,
+                bias: None,
+                epsilon: config.norm_epsilon,
+                centered: false,
+            })
         };
         let norms_of = |layer: usize| {
             let head_norm = |name: &str| norm(&format!("layers.{layer}.self_attn.{name}"), config.heads.size);
@@ -102,12 +112,11 @@ impl Decoder {
             })
         };
         let norms = (0..config.layers()).map(norms_of).collect::<Result<_>>()?;
-        Ok(Self { final_norm: norm("norm", config.hidden)?, config, matrices, norms, adapter })
+        Ok(Self { final_norm: norm("norm", config.hidden)?, config, placement, matrices, norms, adapter })
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        let distinct = self.matrices.iter().filter(|(site, _)| !(self.config.tied_head && **site == Site::Head));
-        distinct.map(|(_, linear)| linear.matrix().bytes()).sum()
+    pub fn turns(&self, positions: impl Iterator<Item = usize>) -> Result<Turns> {
+        Ok(self.config.rope.turns(positions, &self.placement.device)?)
     }
 
     pub fn embed(&self, tokens: &[u32], weak: WeakRows) -> Result<Tensor> {
@@ -121,7 +130,8 @@ impl Decoder {
         let mut fused = self.project(Site::QueryKeyValue(layer), &norms.attention.apply(hidden)?, weak)?;
         if let Some([query_norm, key_norm]) = &norms.queries_and_keys {
             let [queries, keys, values] = ops::split_heads(&fused, heads)?;
-            fused = Tensor::cat(&[query_norm.apply(&queries)?, key_norm.apply(&keys)?, values.contiguous()?], 1)?;
+            let by_head = |norm: &Norm, x: Tensor| norm.apply(&x.reshape(((), heads.size))?)?.reshape(x.shape());
+            fused = Tensor::cat(&[by_head(query_norm, queries)?, by_head(key_norm, keys)?, values.contiguous()?], 1)?;
         }
         Ok(Rotate { heads, turns: turns.clone() }.apply(&fused)?)
     }
@@ -139,12 +149,15 @@ impl Decoder {
 
     /// Some logits of a single row, from only those rows of the head.
     pub fn logits_of(&self, hidden: &Tensor, weak: WeakRows, tokens: &[u32]) -> Result<Vec<f32>> {
-        let head = &self.matrices[&Site::Head];
-        if self.adapters(weak).any(|(adapter, _)| adapter.changes(Site::Head)) {
-            let pick = |logits: &[f32]| tokens.iter().map(|&token| logits[token as usize]).collect();
-            return Ok(ops::with_values(&self.logits(hidden, weak)?, pick)?);
+        match &self.matrices[&Site::Head] {
+            Linear::Packed(head) if !self.adapters(weak).any(|(adapter, _)| adapter.changes(Site::Head)) => {
+                Ok(ops::with_values(&self.final_norm.apply(hidden)?, |x| head.matrix().multiply_sparse(x, tokens))?)
+            }
+            _ => {
+                let logits = self.logits(hidden, weak)?.squeeze(0)?;
+                Ok(ops::select_rows(&logits, tokens.iter().map(|&token| token as usize))?.to_vec1()?)
+            }
         }
-        Ok(ops::with_values(&self.final_norm.apply(hidden)?, |x| head.matrix().multiply_sparse(x, tokens))?)
     }
 
     fn project(&self, site: Site, x: &Tensor, weak: WeakRows) -> Result<Tensor> {
@@ -167,8 +180,9 @@ impl Decoder {
         let rows = y.dim(0)?;
         for (adapter, first) in self.adapters(weak).filter(|(_, first)| *first < rows) {
             if let Some(delta) = delta(adapter, first)? {
-                let adapted = (y.narrow(0, first, rows - first)? + delta)?;
-                y = if first == 0 { adapted } else { Tensor::cat(&[y.narrow(0, 0, first)?, adapted], 0)? };
+                let adapted = (y.narrow(0, first, rows - first)? + delta.to_dtype(y.dtype())?)?;
+                // Training adapts every row, so nothing that autograd follows is changed in place.
+                if first == 0 { y = adapted } else { y.slice_set(&adapted, 0, first)? }
             }
         }
         Ok(y)

@@ -1,19 +1,90 @@
-//! Loads linear layers.
+//! Linear layers, in the form that suits where they run.
 
 use anyhow::Result;
+use candle_core::Tensor;
 
-use super::ops::Packed;
+use super::ops::{self, Dense, Packed, RowOp};
 use super::weights::{self, Weights};
+use super::{Placement, gpu};
 use crate::config::Quant;
+use crate::kernels::{Format, Matrix};
 
-/// Fuses `modules` that read the same input, given as names and output widths, into one product. A module has a bias
-/// if the checkpoint holds one.
-pub fn load(weights: &Weights, modules: &[(String, usize)], inputs: usize, quant: Quant) -> Result<Packed> {
-    let stored = modules.iter().map(|(name, outputs)| weights.get(&format!("{name}.weight"), &[*outputs, inputs]));
-    let matrix = weights::pack(&stored.collect::<Result<Vec<_>>>()?, quant)?;
-    let bias = |(name, outputs): &(String, usize)| match format!("{name}.bias") {
-        name if weights.contains(&name) => Ok(weights.get(&name, &[*outputs])?.to_vec()),
-        _ => Ok(vec![0.0; *outputs]),
-    };
-    Ok(Packed::new(matrix.with_bias(&modules.iter().map(bias).collect::<Result<Vec<_>>>()?.concat())))
+/// The names and output widths of modules that read the same input, and are fused into one product.
+pub type Modules = [(String, usize)];
+
+#[derive(Clone)]
+pub enum Linear {
+    Packed(Packed),
+    Dense(Dense),
+    Resident(gpu::Linear),
+}
+
+impl Linear {
+    /// A module has a bias if the checkpoint holds one.
+    pub fn load(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> Result<Self> {
+        if placement.is_gpu() {
+            return gpu::Linear::load(weights, modules, inputs, placement).map(Self::Resident);
+        }
+        Self::pack(weights, modules, inputs, placement.quant, weights.biases(modules)?)
+    }
+
+    /// A matrix that can be looked up as an embedding table too. On a GPU it is not quantized, and gives f32.
+    pub fn load_table(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> Result<Self> {
+        Self::load_biased(weights, modules, inputs, placement, weights.biases(modules)?)
+    }
+
+    /// Like [`Self::load_table`], for a bias that is stored under another name.
+    pub fn load_biased(
+        weights: &Weights,
+        modules: &Modules,
+        inputs: usize,
+        placement: &Placement,
+        bias: Option<Vec<f32>>,
+    ) -> Result<Self> {
+        if !placement.is_gpu() {
+            return Self::pack(weights, modules, inputs, placement.quant, bias);
+        }
+        let bias = bias.map(|bias| Tensor::new(bias, &placement.device)).transpose()?;
+        Ok(Self::Dense(Dense { weight: weights.fused(modules, inputs, placement)?, bias, gives_f32: true }))
+    }
+
+    fn pack(weights: &Weights, modules: &Modules, inputs: usize, quant: Quant, bias: Option<Vec<f32>>) -> Result<Self> {
+        let matrix = weights::pack(&weights.matrices(modules, inputs)?, quant)?;
+        Ok(Self::Packed(Packed::new(matrix.with_bias(&bias.unwrap_or_default()))))
+    }
+
+    /// A layer that passes gradients back to what `weight` was built from.
+    pub fn trainable(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self::Dense(Dense { weight, bias, gives_f32: false })
+    }
+
+    /// A small f32 matrix that will not change, held exactly.
+    pub fn frozen(weight: &Tensor, placement: &Placement) -> Result<Self> {
+        if placement.is_gpu() {
+            return Ok(Self::trainable(weight.to_dtype(placement.dtype)?.to_device(&placement.device)?, None));
+        }
+        let (outputs, inputs) = weight.dims2()?;
+        let matrix = ops::with_values(&weight.contiguous()?, |values| {
+            let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&values[row * inputs..][..inputs]);
+            Matrix::pack(Format::F32, (outputs, inputs), read)
+        });
+        Ok(Self::Packed(Packed::new(matrix??)))
+    }
+
+    pub fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Packed(packed) => packed.apply(x),
+            Self::Dense(dense) => dense.apply(x),
+            Self::Resident(resident) => resident.apply(x),
+        }
+    }
+
+    /// The matrix as an embedding table.
+    pub fn lookup(&self, ids: &[u32]) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Packed(packed) => packed.lookup(ids),
+            Self::Dense(dense) => ops::select_rows(&dense.weight, ids.iter().map(|&id| id as usize)),
+            Self::Resident(_) => candle_core::bail!("this matrix was not loaded as a table"),
+        }
+    }
 }

@@ -1,20 +1,22 @@
 //! Networks, and loading them.
 
 pub mod adapter;
+pub mod bart;
 pub mod config;
 pub mod decoder;
 pub mod encoder;
+mod gpu;
 pub mod hub;
 mod linear;
 pub mod ops;
 mod paged;
+mod placement;
 mod rope;
-mod weights;
+mod store;
+pub mod weights;
 
 pub use paged::PagedModel;
-
-use crate::config::Quant;
-use crate::kernels::attention::Precision;
+pub use placement::Placement;
 
 /// Whose states a sequence computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,14 +57,13 @@ pub trait LanguageModel: Send {
 }
 
 /// The final states of a pass. The head runs only for what is asked of it.
-pub trait Readout: Sync {
+pub trait Readout: Send + Sync {
     /// A row of logits for each place. Adapted places come last.
     fn logits(&self, places: &[Place]) -> anyhow::Result<Vec<Vec<f32>>>;
     /// The logits of a few tokens, equal to those in the full row.
     fn logits_of(&self, place: Place, tokens: &[u32]) -> anyhow::Result<Vec<f32>>;
-}
-
-/// Keys and values are rounded only where the weights are.
-pub fn cache_precision(quant: Quant) -> Precision {
-    if quant == Quant::None { Precision::F32 } else { Precision::F16 }
+    /// The same rows as [`Self::logits`], left where they were computed.
+    fn resident_logits(&self, places: &[Place]) -> anyhow::Result<candle_core::Tensor> {
+        Ok(candle_core::Tensor::new(self.logits(places)?, &candle_core::Device::Cpu)?)
+    }
 }

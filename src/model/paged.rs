@@ -2,20 +2,21 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::Tensor;
 
 use super::adapter::Adapter;
 use super::decoder::{Decoder, WeakRows};
+use super::store::Store;
 use super::{Chunk, LanguageModel, Place, Readout, View, ops};
-use crate::kernels::attention::{KvStore, Precision, Reach, Span};
+use crate::kernels::attention::{BLOCK_TOKENS, Reach, Span};
 
 pub struct PagedModel {
     decoder: Decoder,
     weak_adapter: Option<Adapter>,
     /// The layer at which [`View::Both`] forks. The store has a second copy of each layer from there up.
     fork: Option<usize>,
-    store: KvStore,
+    store: Store,
 }
 
 /// A chunk's rows in the batch. A chunk that forks has two lanes.
@@ -27,20 +28,43 @@ struct Lane {
 }
 
 impl PagedModel {
-    pub fn block_bytes(decoder: &Decoder, weak_adapter: Option<&Adapter>, precision: Precision) -> usize {
-        KvStore::block_bytes(decoder.config.heads, stored_layers(decoder, weak_adapter), precision)
+    /// Its store holds `blocks`, until [`Self::resize`].
+    pub fn new(decoder: Decoder, weak_adapter: Option<Adapter>, blocks: usize) -> Result<Self> {
+        let store = new_store(&decoder, weak_adapter.as_ref(), blocks)?;
+        Ok(Self { fork: fork_layer(weak_adapter.as_ref()), decoder, weak_adapter, store })
     }
 
-    pub fn new(decoder: Decoder, weak_adapter: Option<Adapter>, blocks: usize, precision: Precision) -> Result<Self> {
-        let layers = stored_layers(&decoder, weak_adapter.as_ref());
-        let store = KvStore::new(decoder.config.heads, layers, blocks, precision)
-            .context("there is not enough memory for the KV cache; lower --kv-cache-mb")?;
-        Ok(Self { fork: fork_layer(weak_adapter.as_ref()), decoder, weak_adapter, store })
+    pub fn decoder(&self) -> &Decoder {
+        &self.decoder
+    }
+
+    pub fn block_bytes(&self) -> usize {
+        let layers = stored_layers(&self.decoder, self.weak_adapter.as_ref());
+        Store::block_bytes(self.decoder.config.heads, layers, &self.decoder.placement)
+    }
+
+    /// Replaces the store with an empty one.
+    pub fn resize(&mut self, blocks: usize) -> Result<()> {
+        self.store = new_store(&self.decoder, self.weak_adapter.as_ref(), blocks)?;
+        Ok(())
+    }
+
+    /// Runs the largest step that there can be, at the end of the longest context, so that its memory is taken.
+    pub fn warm_up(&mut self, tokens: usize, outputs: usize, context: usize) -> Result<()> {
+        let (tokens, blocks) = (vec![0; tokens.min(context)], vec![0; context.div_ceil(BLOCK_TOKENS)]);
+        let (outputs, view) = (outputs.min(tokens.len()), if self.shares_trunk() { View::Both } else { View::Base });
+        let chunk = Chunk { tokens: &tokens, start: context - tokens.len(), blocks: &blocks, view, outputs };
+        let places: Vec<_> = (0..outputs).map(|output| Place { chunk: 0, output, adapted: false }).collect();
+        self.forward(&[chunk])?.logits(&places).map(drop)
     }
 
     fn weak_rows(&self, first: usize) -> WeakRows<'_> {
         self.weak_adapter.as_ref().map(|adapter| (adapter, first))
     }
+}
+
+fn new_store(decoder: &Decoder, weak_adapter: Option<&Adapter>, blocks: usize) -> Result<Store> {
+    Store::new(decoder.config.heads, stored_layers(decoder, weak_adapter), blocks, &decoder.placement)
 }
 
 fn fork_layer(weak_adapter: Option<&Adapter>) -> Option<usize> {
@@ -74,14 +98,14 @@ impl LanguageModel for PagedModel {
         let config = &self.decoder.config;
         let layers = config.layers();
         let turns_of = |lanes: &[Lane]| {
-            config.rope.turns(lanes.iter().flat_map(|lane| (chunks[lane.chunk].start..).take(lane.rows.len())))
+            self.decoder.turns(lanes.iter().flat_map(|lane| (chunks[lane.chunk].start..).take(lane.rows.len())))
         };
         let mut lanes = Vec::new();
         add_lanes(&mut lanes, chunks, &[View::Base, View::Both], false);
         add_lanes(&mut lanes, chunks, &[View::Adapted], true);
         let tokens: Vec<u32> = lanes.iter().flat_map(|lane| chunks[lane.chunk].tokens).copied().collect();
         let mut hidden = self.decoder.embed(&tokens, self.weak_rows(base_rows(&lanes)))?;
-        let mut turns = turns_of(&lanes);
+        let mut turns = turns_of(&lanes)?;
 
         for layer in 0..layers {
             if self.fork == Some(layer) {
@@ -89,7 +113,7 @@ impl LanguageModel for PagedModel {
                 hidden =
                     ops::select_rows(&hidden, (0..tokens.len()).chain(forking.flat_map(|lane| lane.rows.clone())))?;
                 add_lanes(&mut lanes, chunks, &[View::Both], true);
-                turns = turns_of(&lanes);
+                turns = turns_of(&lanes)?;
             }
             let fused = self.decoder.before_attention(layer, &hidden, &turns, self.weak_rows(base_rows(&lanes)))?;
             // Of a prompt's last layer, later tokens need only the keys and values.
@@ -102,10 +126,11 @@ impl LanguageModel for PagedModel {
             };
             let spans: Vec<_> = lanes.iter().map(span).collect();
             let reach = Reach::causal(config.windows[layer]);
-            let attended = ops::with_values(&fused, |fused| self.store.attend(fused, &spans, reach))?;
-            if attended.is_empty() {
+            self.store.write(&fused, &spans)?;
+            if spans.iter().all(|span| span.queries == 0) {
                 break;
             }
+            let attended = self.store.attend(&fused, &spans, reach)?;
             if is_last {
                 hidden = ops::select_rows(&hidden, spans.iter().flat_map(Span::query_rows))?;
                 let mut end = 0;
@@ -114,7 +139,6 @@ impl LanguageModel for PagedModel {
                     end = lane.rows.end;
                 }
             }
-            let attended = ops::from_rows(attended, config.heads.queries * config.heads.size)?;
             hidden = self.decoder.after_attention(layer, &hidden, &attended, self.weak_rows(base_rows(&lanes)))?;
         }
         Ok(Box::new(FinalStates { model: self, hidden, lanes }))
@@ -140,8 +164,12 @@ impl FinalStates<'_> {
 
 impl Readout for FinalStates<'_> {
     fn logits(&self, places: &[Place]) -> Result<Vec<Vec<f32>>> {
+        Ok(self.resident_logits(places)?.to_vec2()?)
+    }
+
+    fn resident_logits(&self, places: &[Place]) -> Result<Tensor> {
         let (hidden, weak) = self.select(places)?;
-        Ok(self.model.decoder.logits(&hidden, weak)?.to_vec2()?)
+        self.model.decoder.logits(&hidden, weak)
     }
 
     fn logits_of(&self, place: Place, tokens: &[u32]) -> Result<Vec<f32>> {

@@ -1,9 +1,9 @@
 //! Rotary position embeddings.
 
 use std::f32::consts::TAU;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::{Device, Tensor};
 use serde_json::Value;
 
 #[derive(Clone, Debug)]
@@ -13,7 +13,14 @@ pub struct Rope {
 
 /// For each row of a batch, the cosines and then the sines of its position's angles.
 #[derive(Clone)]
-pub struct Turns(pub(super) Arc<[f32]>);
+pub struct Turns(pub(super) Tensor);
+
+impl Turns {
+    pub(super) fn reversed(&self) -> candle_core::Result<Self> {
+        let halves = self.0.chunk(2, 1)?;
+        Ok(Self(Tensor::cat(&[&halves[0], &halves[1].neg()?], 1)?.contiguous()?))
+    }
+}
 
 impl Rope {
     pub fn new(theta: f32, head_size: usize) -> Self {
@@ -49,12 +56,12 @@ impl Rope {
         Ok(rope)
     }
 
-    pub fn turns(&self, positions: impl Iterator<Item = usize>) -> Turns {
+    pub fn turns(&self, positions: impl Iterator<Item = usize>, device: &Device) -> candle_core::Result<Turns> {
         let mut turns = Vec::new();
         for position in positions {
             let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
             turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
         }
-        Turns(turns.into())
+        Tensor::from_vec(turns, ((), 2 * self.frequencies.len()), device).map(Turns)
     }
 }

@@ -1,16 +1,20 @@
 //! Reads tensors from safetensors files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use half::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 
+use serde_json::Value;
+
+use super::Placement;
 use super::hub::weight_files;
+use super::linear::Modules;
 use crate::config::Quant;
 use crate::kernels::{Element, Format, Matrix, map_file};
 
@@ -26,6 +30,7 @@ struct Entry {
 pub struct Weights {
     files: Vec<Box<dyn AsRef<[u8]> + Sync>>,
     entries: BTreeMap<String, Entry>,
+    quantization: Option<Value>,
 }
 
 /// One stored tensor.
@@ -59,6 +64,31 @@ impl Weights {
         Ok(self)
     }
 
+    /// Declares the checkpoint's `quantization_config`.
+    pub fn quantized_by(self, quantization: Option<Value>) -> Self {
+        Self { quantization, ..self }
+    }
+
+    /// A checkpoint of a bare network lacks the prefix that its tensors have under a head. This adds it.
+    pub fn under(mut self, prefix: &str) -> Self {
+        if !self.names().any(|name| name.starts_with(prefix)) {
+            self.entries = self.entries.into_iter().map(|(name, entry)| (format!("{prefix}{name}"), entry)).collect();
+        }
+        self
+    }
+
+    /// About how much memory the tensors take once they are loaded.
+    pub fn held_bytes(&self, placement: &Placement) -> usize {
+        let bytes = |entry: &Entry| match (placement.quant, entry.shape.iter().product::<usize>()) {
+            _ if self.quantization.is_some() => entry.bytes.len(),
+            (Quant::Q8, count) => count * 17 / 16,
+            (Quant::Q4, count) => count * 9 / 16,
+            (_, count) if placement.is_gpu() => count * placement.dtype.size_in_bytes(),
+            _ => entry.bytes.len(),
+        };
+        self.entries.values().map(bytes).sum()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }
@@ -76,7 +106,58 @@ impl Weights {
             Dtype::BF16 => Format::Bf16,
             other => bail!("the tensor `{name}` is stored as {other:?}; only F32, F16 and BF16 are implemented"),
         };
-        Ok(Stored { format, shape: &entry.shape, bytes: &(*self.files[entry.file]).as_ref()[entry.bytes.clone()] })
+        Ok(Stored { format, shape: &entry.shape, bytes: self.bytes(entry) })
+    }
+
+    fn bytes(&self, entry: &Entry) -> &[u8] {
+        &(*self.files[entry.file]).as_ref()[entry.bytes.clone()]
+    }
+
+    /// A tensor in the type that it is stored in.
+    pub fn raw(&self, name: &str, device: &Device) -> Result<Tensor> {
+        let entry = self.entries.get(name).with_context(|| format!("the tensor `{name}` is missing"))?;
+        Ok(Tensor::from_raw_buffer(self.bytes(entry), DType::try_from(entry.dtype)?, &entry.shape, device)?)
+    }
+
+    pub fn matrices(&self, modules: &Modules, inputs: usize) -> Result<Vec<Stored<'_>>> {
+        modules.iter().map(|(name, outputs)| self.get(&format!("{name}.weight"), &[*outputs, inputs])).collect()
+    }
+
+    /// The modules' matrices, one below the other, in the placement's type.
+    pub fn fused(&self, modules: &Modules, inputs: usize, placement: &Placement) -> Result<Tensor> {
+        self.matrices(modules, inputs)?;
+        let place = |(name, _): &(String, usize)| {
+            Ok(self.raw(&format!("{name}.weight"), &placement.device)?.to_dtype(placement.dtype)?)
+        };
+        Ok(Tensor::cat(&modules.iter().map(place).collect::<Result<Vec<_>>>()?, 0)?)
+    }
+
+    /// The modules' biases end to end, if any has one.
+    pub fn biases(&self, modules: &Modules) -> Result<Option<Vec<f32>>> {
+        let bias = |(name, outputs): &(String, usize)| match format!("{name}.bias") {
+            name if self.contains(&name) => Ok(self.get(&name, &[*outputs])?.to_vec()),
+            _ => Ok(vec![0.0; *outputs]),
+        };
+        let any = modules.iter().any(|(name, _)| self.contains(&format!("{name}.bias")));
+        any.then(|| Ok(modules.iter().map(bias).collect::<Result<Vec<_>>>()?.concat())).transpose()
+    }
+
+    pub fn quantization(&self) -> Option<&Value> {
+        self.quantization.as_ref()
+    }
+
+    /// A quantized checkpoint may leave some modules as they were.
+    pub fn is_quantized(&self, module: &str) -> bool {
+        self.entries.get(&format!("{module}.weight")).is_none_or(|entry| entry.dtype.bitsize() < 16)
+    }
+
+    /// The tensors of a quantized module but its bias, by their last name.
+    pub fn quantized_parts(&self, module: &str, device: &Device) -> Result<HashMap<String, Tensor>> {
+        let parts = self.names().filter_map(|name| Some((name.strip_prefix(module)?.strip_prefix('.')?, name)));
+        parts
+            .filter(|(part, _)| *part != "bias")
+            .map(|(part, name)| Ok((part.into(), self.raw(name, device)?)))
+            .collect()
     }
 }
 
@@ -112,6 +193,7 @@ pub fn pack(parts: &[Stored], quant: Quant) -> Result<Matrix> {
         Quant::None if parts.iter().all(|part| part.format == parts[0].format) => parts[0].format,
         Quant::None => Format::F32,
         Quant::Auto | Quant::Q8 => Format::Q8,
+        Quant::Q4 => bail!("q4 runs on a GPU only"),
     };
     let inputs = parts[0].shape[1];
     let rows: Vec<_> = parts.iter().flat_map(|part| (0..part.shape[0]).map(move |row| (part, row))).collect();

@@ -20,25 +20,30 @@ pub struct LabelledRow {
     group: Option<Value>,
     #[serde(alias = "contexts", alias = "context", alias = "documents", alias = "knowledge", alias = "passage")]
     pub source: Option<Strings>,
-    question: Option<String>,
+    pub question: Option<String>,
     #[serde(alias = "answer")]
     pub text: String,
     /// In code points. An empty cell of a CSV is no span.
     #[serde(default)]
     pub spans: Vec<Range<usize>>,
+    /// In a synthetic row, the true text, and the noised copy of it that `text` was written from.
+    target: Option<Value>,
+    noised: Option<Value>,
+}
+
+/// Fails unless each of `spans` is inside `text`.
+pub fn check_spans(spans: &[Range<usize>], text: &str) -> Result<()> {
+    let len = text.chars().count();
+    let outside = spans.iter().find(|span| span.start > span.end || span.end > len);
+    outside.map_or(Ok(()), |span| Err(anyhow::anyhow!("the span {span:?} is outside the text's {len} code points")))
 }
 
 impl LabelledRow {
     pub const STRUCTURED: [&str; 3] = ["spans", "contexts", "documents"];
 
     pub fn read_all(path: &Path, limit: Option<usize>) -> Result<Vec<Self>> {
-        let rows = rows::read_all(path, &TEXT_COLUMNS, &Self::STRUCTURED, limit, |row: &Self| {
-            let len = row.text.chars().count();
-            let outside = row.spans.iter().find(|span| span.start > span.end || span.end > len);
-            outside.map_or(Ok(()), |span| {
-                Err(anyhow::anyhow!("the span {span:?} is outside the text's {len} code points"))
-            })
-        })?;
+        let check = |row: &Self| check_spans(&row.spans, &row.text);
+        let rows = rows::read_all(path, &TEXT_COLUMNS, &Self::STRUCTURED, limit, check)?;
         ensure!(rows.iter().any(|row| !row.spans.is_empty()), "no row of {} has any `spans`", path.display());
         Ok(rows)
     }
@@ -52,6 +57,11 @@ impl LabelledRow {
         }
     }
 
+    /// The true text behind a synthetic row. Another row's `target`, such as a post-edit, would give its labels away.
+    pub fn true_target(&self) -> Option<&str> {
+        self.noised.as_ref().and(self.target.as_ref()?.as_str())
+    }
+
     pub fn group(&self) -> String {
         self.group.as_ref().map_or("all".into(), |group| group.as_str().map_or_else(|| group.to_string(), Into::into))
     }
@@ -63,6 +73,6 @@ impl LabelledRow {
     }
 
     pub fn is_hallucinated(&self, code_points: &Range<usize>) -> bool {
-        self.spans.iter().any(|span| span.start < code_points.end && code_points.start < span.end)
+        crate::detect::touches(&self.spans, code_points)
     }
 }

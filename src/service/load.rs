@@ -1,27 +1,30 @@
-//! Loads the models that the settings name, and sizes their KV cache.
+//! Loads the models that the settings name.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::detection::Detectors;
+use super::memory::{self, MIB};
 use super::options::GenerationDefaults;
 use super::prompt::{Prompter, Reader};
 use super::weak::{BUNDLED_ADAPTER, WeakRecipe};
 use crate::cache::BLOCK_TOKENS;
-use crate::config::{ModelSettings, Quant};
-use crate::engine::Models;
-use crate::kernels::{Isa, pool};
+use crate::config::{Device, ModelSettings};
+use crate::engine::{BatchLimits, Models};
+use crate::kernels::pool;
 use crate::model::adapter::{Adapter, peft};
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::Decoder;
-use crate::model::{LanguageModel, PagedModel, cache_precision, hub};
+use crate::model::weights::Weights;
+use crate::model::{LanguageModel, PagedModel, Placement, hub};
 
-const MIB: usize = 1 << 20;
-const LARGEST_DEFAULT_CACHE: usize = 4096 * MIB;
+/// The default for the most tokens in a step, on the CPU and on a GPU.
+const BATCH_TOKENS: [usize; 2] = [240, 2048];
 
 pub struct Loaded {
     pub models: Models,
+    pub(super) limits: BatchLimits,
     pub detectors: Detectors,
     pub(super) identity: Identity,
     pub(super) prompter: Prompter,
@@ -46,7 +49,7 @@ impl Identity {
         Self {
             original: format!(
                 "{:?}",
-                (stamp(&Some(settings.model.clone())), stamp(&settings.adapter), settings.quant == Quant::None)
+                (stamp(&Some(settings.model.clone())), stamp(&settings.adapter), settings.quant, settings.device)
             ),
             weak: format!(
                 "{:?}",
@@ -67,36 +70,63 @@ pub struct Checkpoint<'a> {
     name: &'a str,
     folder: PathBuf,
     pub config: DecoderConfig,
+    pub placement: Placement,
 }
 
 impl<'a> Checkpoint<'a> {
-    pub fn open(name: &'a str) -> Result<(Self, Reader)> {
+    /// `place` is told whether the checkpoint came quantized.
+    pub fn open(name: &'a str, place: impl FnOnce(bool) -> Result<Placement>) -> Result<(Self, Reader)> {
         let folder = hub::model_folder(name)?;
         let read = |folder: &Path| anyhow::Ok((DecoderConfig::load(folder)?, Reader::load(folder)?));
         let (config, reader) = read(&folder).with_context(|| format!("cannot load the model `{name}`"))?;
-        Ok((Self { name, folder, config }, reader))
+        let placement = place(config.quantization.is_some())?.computing_in(config.dtype);
+        ensure!(
+            config.quantization.is_none() || placement.is_gpu(),
+            "`{name}` has a `quantization_config`, which runs on a GPU only; name the unquantized model"
+        );
+        Ok((Self { name, folder, config, placement }, reader))
+    }
+
+    fn weights(&self) -> Result<Weights> {
+        let weights =
+            Weights::of_model(&self.folder).with_context(|| format!("cannot load the model `{}`", self.name))?;
+        Ok(weights.quantized_by(self.config.quantization.clone()))
+    }
+
+    /// The bytes that these checkpoints will take. It fails unless they fit together.
+    pub fn require_room(checkpoints: &[&Self]) -> Result<usize> {
+        let sizes = checkpoints.iter().map(|it| Ok((it.name, it.weights()?.held_bytes(&it.placement), &it.placement)));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        memory::require_room(&sizes).map(|()| sizes.iter().map(|(_, bytes, _)| bytes).sum())
     }
 
     fn adapter(&self, name: Option<&str>) -> Result<Option<Adapter>> {
         let load = |name: &str| {
             let factors = peft::read(&hub::adapter_folder(name)?, &self.folder, &self.config);
             factors
-                .and_then(|factors| Adapter::new(&self.config, &factors))
+                .and_then(|factors| Adapter::new(&self.config, &factors, &self.placement))
                 .context(format!("cannot load the adapter `{name}`"))
         };
         name.map(load).transpose()
     }
 
-    pub fn decoder(&self, adapter: Option<&str>, settings: &ModelSettings) -> Result<Decoder> {
-        Decoder::load(&self.folder, self.config.clone(), settings.quant, self.adapter(adapter)?)
+    pub fn decoder(&self, adapter: Option<&str>) -> Result<Decoder> {
+        Decoder::load(&self.weights()?, self.config.clone(), self.placement.clone(), self.adapter(adapter)?)
             .with_context(|| format!("cannot load the model `{}`", self.name))
     }
 }
 
 pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     let threads = pool::start(settings.threads.map(Into::into));
-    let (original, reader) = Checkpoint::open(&settings.model)?;
-    let (weak, weak_reader) = settings.weak_model.as_deref().map(Checkpoint::open).transpose()?.unzip();
+    // Before any download, so that a missing GPU shows at once.
+    let placement = Placement::open(settings.device, settings.quant, false)?;
+    let (original, reader) = Checkpoint::open(&settings.model, |_| Ok(placement.clone()))?;
+    ensure!(settings.weak_device.is_none() || settings.weak_model.is_some(), "--weak-device needs --weak-model");
+    let weak_device = settings.weak_device.unwrap_or(if placement.is_gpu() { settings.device } else { Device::Cpu });
+    // Some kernels for quantized checkpoints always run on the default stream.
+    let place_weak = |is_quantized: bool| Placement::open(weak_device, settings.quant, !is_quantized);
+    let (weak, weak_reader) =
+        settings.weak_model.as_deref().map(|name| Checkpoint::open(name, place_weak)).transpose()?.unzip();
     let vocabulary = reader.tokenizer.pieces().len().min(original.config.vocabulary);
     if let Some((weak, weak_reader)) = weak.as_ref().zip(weak_reader.as_ref()) {
         let pair = || format!("`{}` cannot be the weak model of `{}`", weak.name, original.name);
@@ -108,59 +138,52 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     }
     let defaults = GenerationDefaults::load(&original.folder, &reader, vocabulary)?;
 
-    let detectors = Detectors::load(settings)?;
+    let detectors = Detectors::load(settings, &placement)?;
+    let checkpoints: Vec<_> = [&original].into_iter().chain(&weak).collect();
+    let weight_bytes = Checkpoint::require_room(&checkpoints)?;
     let recipe = WeakRecipe::new(settings);
     let weak_adapter = match recipe.is_bundled {
-        true => Some(Adapter::new(
-            &original.config,
-            &peft::read_embedded(BUNDLED_ADAPTER, &original.folder, &original.config)?,
-        )?),
+        true => {
+            let factors = peft::read_embedded(BUNDLED_ADAPTER, &original.folder, &original.config)?;
+            Some(Adapter::new(&original.config, &factors, &original.placement)?)
+        }
         false => original.adapter(settings.weak_adapter.as_deref().filter(|_| weak.is_none()))?,
     };
-    let mut networks = vec![(original.decoder(settings.adapter.as_deref(), settings)?, weak_adapter)];
+    let mut models = vec![PagedModel::new(original.decoder(settings.adapter.as_deref())?, weak_adapter, 1)?];
     if let Some(weak) = &weak {
-        networks.push((weak.decoder(settings.weak_adapter.as_deref(), settings)?, None));
+        models.push(PagedModel::new(weak.decoder(settings.weak_adapter.as_deref())?, None, 1)?);
     }
 
-    let precision = cache_precision(settings.quant);
-    let block_bytes =
-        |(decoder, adapter): &(_, Option<_>)| PagedModel::block_bytes(decoder, adapter.as_ref(), precision);
-    let budget = settings.kv_cache_mb.map_or_else(default_cache_bytes, |mib| mib.get().saturating_mul(MIB));
-    let blocks = budget / networks.iter().map(block_bytes).sum::<usize>();
-    ensure!(blocks >= 4, "a KV cache of {} MiB is too small for this model; raise --kv-cache-mb", budget / MIB);
-    let trained = networks.iter().map(|(decoder, _)| decoder.config.context);
+    let on_gpu = checkpoints.iter().all(|checkpoint| checkpoint.placement.is_gpu());
+    let limits = BatchLimits {
+        tokens: settings.max_batch_tokens.map_or(BATCH_TOKENS[usize::from(on_gpu)], Into::into),
+        running: settings.max_running.get(),
+        waiting: settings.max_queue,
+    };
+    let trained = checkpoints.iter().map(|checkpoint| checkpoint.config.context);
     let wanted = trained.chain(settings.max_context.map(Into::into)).min().unwrap_or_default();
-    // Any one request must fit, with both its streams.
-    let context = wanted.min(blocks / 2 * BLOCK_TOKENS);
+    let blocks = memory::size_caches(&mut models, settings, limits, wanted)?;
+    let context = wanted.min(memory::longest_request(blocks));
     if context < wanted {
         tracing::warn!("the KV cache limits the context to {context} of {wanted} tokens; raise --kv-cache-mb for more");
     }
     tracing::info!(
-        weights_mib = networks.iter().map(|(decoder, _)| decoder.weight_bytes()).sum::<usize>() / MIB,
-        kv_cache_mib = budget / MIB,
+        weights_mib = weight_bytes / MIB,
+        kv_cache_mib = blocks * models.iter().map(PagedModel::block_bytes).sum::<usize>() / MIB,
         kv_cache_tokens = blocks * BLOCK_TOKENS,
         context,
         weak = recipe.label,
+        weak_device = weak.as_ref().map(|weak| weak.placement.describe()).transpose()?,
         threads,
-        kernels = Isa::best().name(),
-        "loaded {} on the CPU",
+        "loaded {} on {}",
         settings.model,
+        original.placement.describe()?,
     );
 
-    let mut models = networks.into_iter().map(|(decoder, adapter)| {
-        PagedModel::new(decoder, adapter, blocks, precision).map(|model| Box::new(model) as Box<dyn LanguageModel>)
-    });
-    let original = models.next().context("there is always an original")??;
-    let models = Models { original, checkpoint: models.next().transpose()?, blocks, vocabulary };
+    let mut models = models.into_iter().map(|model| Box::new(model) as Box<dyn LanguageModel>);
+    let original = models.next().context("there is always an original")?;
+    let models = Models { original, checkpoint: models.next(), blocks, vocabulary, on_gpu };
     let checkpoint = weak_reader.filter(|reader| !reader.template.is_stand_in());
     let prompter = Prompter { original: reader, checkpoint, recipe, context, vocabulary };
-    Ok(Loaded { models, detectors, identity: Identity::of(settings), prompter, defaults })
-}
-
-fn default_cache_bytes() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    // A container's page cache counts as used, so its own free figure would be too low.
-    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    (system.available_memory().min(in_container) as usize / 4).min(LARGEST_DEFAULT_CACHE)
+    Ok(Loaded { models, limits, detectors, identity: Identity::of(settings), prompter, defaults })
 }

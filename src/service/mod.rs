@@ -7,6 +7,7 @@ mod constraint;
 pub mod detection;
 pub mod labelled;
 mod load;
+mod memory;
 pub mod options;
 mod prompt;
 pub mod questions;
@@ -25,7 +26,7 @@ use crate::config::ModelSettings;
 use crate::decode::evidence::Evidence;
 use crate::decode::grammar::GrammarCompiler;
 use crate::engine::job::{Event, Job};
-use crate::engine::{Admission, BatchLimits, Engine};
+use crate::engine::{Admission, Engine};
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::text::tokenizer::Tokenizer;
@@ -46,13 +47,8 @@ pub struct Service {
 
 impl Service {
     pub fn start(loaded: Loaded, settings: &ModelSettings, metrics: Metrics) -> anyhow::Result<Arc<Self>> {
-        let Loaded { models, detectors, identity, prompter, defaults } = loaded;
+        let Loaded { models, limits, detectors, identity, prompter, defaults } = loaded;
         let metrics = Arc::new(metrics);
-        let limits = BatchLimits {
-            tokens: settings.max_batch_tokens.get(),
-            running: settings.max_running.get(),
-            waiting: settings.max_queue,
-        };
         let engine = Engine::start(models, limits, metrics.clone())?;
         Ok(Arc::new(Self {
             name: settings.model.clone(),

@@ -77,7 +77,7 @@ impl TryFrom<Value> for References {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Verdict {
     Right,
     Wrong,

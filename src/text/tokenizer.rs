@@ -132,6 +132,17 @@ impl Tokenizer {
         Ok((ids, start))
     }
 
+    /// One sequence, with the control tokens that go around it.
+    pub fn frame(&self, tokens: &[u32]) -> Result<Vec<u32>> {
+        let tokens = tokens.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect();
+        Ok(self.add_framing(Encoding::from_tokens(tokens, 0), None)?.get_ids().to_vec())
+    }
+
+    /// The token that stands for hidden text in a masked language model.
+    pub fn mask_token(&self) -> Result<u32> {
+        self.id_of("<mask>").or(self.id_of("[MASK]")).context("its tokenizer has no mask token")
+    }
+
     fn add_framing(&self, first: Encoding, second: Option<Encoding>) -> Result<Encoding> {
         self.inner.post_process(first, second, true).map_err(anyhow::Error::from_boxed)
     }

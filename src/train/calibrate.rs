@@ -6,6 +6,7 @@ use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 
 use crate::detect::calibration::{Cause, Provenance, Scorer};
 use crate::detect::features::{Features, is_of_surroundings};
+use crate::detect::{best_threshold, in_code_points};
 use crate::service::labelled::LabelledRow;
 
 const STEPS: usize = 400;
@@ -49,22 +50,10 @@ pub fn fit(examples: &[(&LabelledRow, Features)], fitted_to: Provenance) -> Resu
     let mut scorer =
         Scorer { fitted_to, threshold: 0.5, causes: weights.to_vec2()?.into_iter().zip(biases).map(cause).collect() };
     let scores = examples.iter().flat_map(|(_, features)| scorer.score(features)).map(|(_, score)| score);
-    scorer.threshold = best_threshold(&scores.collect::<Vec<_>>(), &labels);
+    scorer.threshold = best_threshold(&scores.zip(labels).collect::<Vec<_>>()).0;
     Ok(scorer)
 }
 
 fn word_labels(row: &LabelledRow, features: &Features) -> Vec<bool> {
-    let starts: Vec<usize> = row.text.char_indices().map(|(at, _)| at).collect();
-    let code_point = |byte: usize| starts.partition_point(|&start| start < byte);
-    features.words.iter().map(|word| row.is_hallucinated(&(code_point(word.start)..code_point(word.end)))).collect()
-}
-
-/// The threshold with the best F1 over all the words.
-fn best_threshold(scores: &[f32], labels: &[bool]) -> f32 {
-    let f1 = |threshold: &f32| {
-        let flags = scores.iter().map(|score| score >= threshold);
-        let hits = flags.clone().zip(labels).filter(|&(flagged, &label)| flagged && label).count();
-        2.0 * hits as f64 / flags.chain(labels.iter().copied()).filter(|&set| set).count() as f64
-    };
-    (1..100).map(|step| step as f32 / 100.0).max_by(|a, b| f1(a).total_cmp(&f1(b))).unwrap_or(0.5)
+    in_code_points(&row.text, &features.words).iter().map(|word| row.is_hallucinated(word)).collect()
 }

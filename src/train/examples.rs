@@ -1,19 +1,29 @@
 //! Training rows, from their shapes in files to tokens.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::spool::Spool;
-use crate::detect::novel_words;
+use crate::detect::{in_code_points, novel_words, touches};
 use crate::rows;
 use crate::service::Reader;
+use crate::service::labelled::check_spans;
+use crate::service::options::Strings;
 use crate::text::conversation::Conversation;
 use crate::text::message::{Message, Role};
 
-const COLUMNS: [&str; 5] =
-    ["hallucinated_answer", "hallucinated_response", "hallucinated_summary", "completion", "messages"];
+const COLUMNS: [&str; 7] = [
+    "hallucinated_answer",
+    "hallucinated_response",
+    "hallucinated_summary",
+    "completion",
+    "messages",
+    "text",
+    "target",
+];
 
 #[derive(Deserialize)]
 struct TrainingRow {
@@ -25,6 +35,26 @@ struct TrainingRow {
     #[serde(alias = "right_response", alias = "right_summary")]
     right_answer: Option<String>,
     messages: Option<Vec<Message>>,
+}
+
+/// A source and the text to write from it, as `icd detect` labels them.
+#[derive(Deserialize)]
+struct Pair {
+    source: Option<Strings>,
+    text: Option<String>,
+    target: Option<String>,
+    #[serde(default)]
+    spans: Vec<Range<usize>>,
+}
+
+/// Which tokens of an answer are learnt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lesson {
+    Everything,
+    /// Words that are in neither the prompt nor the right answer.
+    FalseFacts,
+    /// Those outside the row's `spans`.
+    Supported,
 }
 
 pub struct Example {
@@ -45,13 +75,34 @@ impl Example {
 pub struct Encoding<'a> {
     pub reader: &'a Reader,
     pub end_token: Option<u32>,
-    pub facts_only: bool,
+    pub lesson: Lesson,
+    /// Goes before each row's prompt.
+    pub instruction: Option<&'a str>,
     pub max_tokens: usize,
 }
 
 impl Encoding<'_> {
-    fn example(&self, row: TrainingRow) -> Result<Example> {
+    fn example(&self, line: &rows::Row) -> Result<Example> {
+        let row: TrainingRow = line.parse(&["messages"])?;
+        let is_pair = row.messages.is_none() && row.completion.is_none();
+        let pair: Option<Pair> =
+            (is_pair || self.lesson == Lesson::Supported).then(|| line.parse(&["spans"])).transpose()?;
+        self.encode(row, pair).with_context(|| format!("line {}", line.line))
+    }
+
+    fn encode(&self, mut row: TrainingRow, pair: Option<Pair>) -> Result<Example> {
+        let mut spans = Vec::new();
+        if let Some(pair) = pair {
+            if row.completion.is_none() {
+                let parts: Vec<_> = pair.source.into_iter().flat_map(Strings::into_vec).chain(row.prompt).collect();
+                (row.prompt, row.completion) =
+                    ((!parts.is_empty()).then(|| parts.join("\n\n")), pair.text.or(pair.target));
+            }
+            spans = pair.spans;
+        }
         let prompt = row.prompt.or(row.document.map(|document| format!("{document}\n\nSummarize the text above.")));
+        let prompt =
+            prompt.map(|prompt| self.instruction.map_or(prompt.clone(), |first| format!("{first}\n\n{prompt}")));
         let (conversation, answer) = match (row.messages, prompt, row.completion) {
             (Some(mut messages), ..) => {
                 let answer = messages.pop_if(|last| last.role == Role::Assistant).filter(|_| !messages.is_empty());
@@ -59,18 +110,27 @@ impl Encoding<'_> {
                 (Conversation { messages, ..Conversation::default() }, answer)
             }
             (None, Some(prompt), Some(answer)) => (Conversation::of_question(prompt), answer),
-            _ => bail!("a row needs `messages`, or `prompt` and `completion`, or the fields of a HaluEval row"),
+            _ => bail!(
+                "a row needs `messages`, or `prompt` and `completion`, or `source` and `text`, or the fields of a HaluEval row"
+            ),
         };
         ensure!(!answer.trim().is_empty(), "the answer is empty");
         let known: Vec<_> = conversation.messages.iter().map(Message::text).chain(row.right_answer).collect();
         let Reader { tokenizer, template } = self.reader;
         let mut tokens = tokenizer.encode(&conversation.render(template, tokenizer)?)?;
         let (answer_tokens, offsets) = tokenizer.encode_text(&answer)?;
-        let facts = if self.facts_only { novel_words(&answer, &known.join("\n")) } else { Vec::new() };
-        let is_fact =
-            |token: &std::ops::Range<usize>| facts.iter().any(|fact| fact.start < token.end && token.start < fact.end);
-        let ending = self.end_token.map(|_| !self.facts_only);
-        let learnt = offsets.iter().map(|token| !self.facts_only || is_fact(token)).chain(ending).collect();
+        let mut learnt: Vec<bool> = match self.lesson {
+            Lesson::Everything => vec![true; offsets.len()],
+            Lesson::FalseFacts => {
+                let facts = novel_words(&answer, &known.join("\n"));
+                offsets.iter().map(|token| touches(&facts, token)).collect()
+            }
+            Lesson::Supported => {
+                check_spans(&spans, &answer)?;
+                in_code_points(&answer, &offsets).iter().map(|token| !touches(&spans, token)).collect()
+            }
+        };
+        learnt.extend(self.end_token.map(|_| self.lesson != Lesson::FalseFacts));
         tokens.extend(answer_tokens.into_iter().chain(self.end_token));
         Ok(Example { tokens, learnt })
     }
@@ -88,8 +148,7 @@ impl Dataset {
     pub fn read(path: &Path, limit: Option<usize>, encoding: &Encoding, scratch: &Path) -> Result<Self> {
         let (mut dataset, mut too_long, mut has_lesson) = (Self::new(scratch)?, 0, false);
         for row in rows::read(path, &COLUMNS)?.take(limit.unwrap_or(usize::MAX)) {
-            let encode = |parsed| encoding.example(parsed).with_context(|| format!("line {}", row.line));
-            match row.parse(&["messages"]).and_then(encode).with_context(|| path.display().to_string())? {
+            match encoding.example(&row).with_context(|| path.display().to_string())? {
                 example if example.tokens.len() > encoding.max_tokens => too_long += 1,
                 example => {
                     has_lesson |= example.learnt.contains(&true);

@@ -57,8 +57,14 @@ pub fn read_question(row: &Row) -> Result<Question> {
 }
 
 impl Fabricator {
-    /// The distinct false answers that one question yields. It may yield none.
-    pub async fn samples(&self, line: usize, question: Question, options: &Options) -> Result<Vec<Sample>> {
+    /// The distinct answers to one question that have a `kept` verdict. There may be none.
+    pub async fn samples(
+        &self,
+        line: usize,
+        question: Question,
+        options: &Options,
+        kept: &[Verdict],
+    ) -> Result<Vec<Sample>> {
         let right_answer = question.references().first().cloned();
         let mut answers = Vec::new();
         match self {
@@ -78,7 +84,7 @@ impl Fabricator {
                 }
             }
         }
-        answers.retain(|answer| question.judge(answer) == Verdict::Wrong);
+        answers.retain(|answer| !answer.trim().is_empty() && kept.contains(&question.judge(answer)));
         answers.sort();
         answers.dedup();
         let sample = |completion| Sample {

@@ -2,25 +2,22 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor, Var};
-use rand::seq::SliceRandom;
+use anyhow::{Context, Result};
+use candle_core::{DType, Var};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::course::{Learner, Losses, Schedule, passes};
 use super::examples::{Dataset, Example};
 use super::network::Network;
-use super::optimizer::AdamW;
 use super::spool::Spool;
 use crate::model::adapter::{Adapter, Factors};
 use crate::model::decoder::{Decoder, Site};
-use crate::model::ops::{RowOp, TokenLoss};
+use crate::model::ops::TokenLoss;
 
 /// A batch is cut into passes of about this many tokens, which bounds memory.
 const PASS_TOKENS: usize = 512;
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug)]
 pub struct Recipe {
@@ -30,12 +27,9 @@ pub struct Recipe {
     pub targets: Vec<String>,
     pub rank: usize,
     pub alpha: f64,
-    pub epochs: usize,
-    pub batch_size: usize,
-    pub learning_rate: f64,
     /// The weight of the divergence from the original, on the answer tokens.
     pub kl: f32,
-    pub seed: u64,
+    pub schedule: Schedule,
 }
 
 pub struct Trainer {
@@ -44,19 +38,16 @@ pub struct Trainer {
     recipe: Recipe,
     /// Each module's `down` and `up`.
     parameters: BTreeMap<String, [Var; 2]>,
-    optimizer: AdamW,
-    /// The epoch whose order of examples this is.
-    order: (usize, Vec<usize>),
 }
 
 impl Trainer {
     pub fn new(decoder: Decoder, dataset: Dataset, recipe: Recipe, scratch: &Path) -> Result<Self> {
-        let config = &decoder.config;
+        let (config, device) = (&decoder.config, &decoder.placement.device);
         let first = config
             .layers()
             .checked_sub(recipe.layers)
             .with_context(|| format!("the model has only {} layers", config.layers()))?;
-        let mut rng = ChaCha8Rng::seed_from_u64(recipe.seed);
+        let mut rng = ChaCha8Rng::seed_from_u64(recipe.schedule.seed);
         let mut parameters = BTreeMap::new();
         for (modules, inputs) in (first..config.layers()).flat_map(Site::of_layer).map(|site| site.modules(config)) {
             for (name, outputs) in modules
@@ -66,17 +57,12 @@ impl Trainer {
                 // PEFT's start: `down` is uniform, and `up` is zero.
                 let bound = (inputs as f32).sqrt().recip();
                 let down = (0..recipe.rank * inputs).map(|_| rng.random_range(-bound..bound)).collect();
-                let up = Var::zeros((outputs, recipe.rank), DType::F32, &Device::Cpu)?;
-                parameters.insert(name, [Var::from_vec(down, (recipe.rank, inputs), &Device::Cpu)?, up]);
+                let up = Var::zeros((outputs, recipe.rank), DType::F32, device)?;
+                parameters.insert(name, [Var::from_vec(down, (recipe.rank, inputs), device)?, up]);
             }
         }
-        let optimizer = AdamW::new(parameters.values().flatten().cloned().collect())?;
         let network = Network::new(decoder, first, dataset.prefix.clone(), Spool::new(scratch)?);
-        Ok(Self { network, dataset, recipe, parameters, optimizer, order: (usize::MAX, Vec::new()) })
-    }
-
-    pub fn total_steps(&self) -> usize {
-        self.recipe.epochs * self.dataset.count().div_ceil(self.recipe.batch_size)
+        Ok(Self { network, dataset, recipe, parameters })
     }
 
     pub fn factors(&self) -> HashMap<String, Factors> {
@@ -85,58 +71,28 @@ impl Trainer {
             |[down, up]: &[Var; 2]| Factors { down: down.as_tensor().clone(), up: up.as_tensor().clone(), scale };
         self.parameters.iter().map(|(name, parameters)| (name.clone(), factors(parameters))).collect()
     }
+}
 
-    /// Trains to the end, from `checkpoint` if an interrupted run left it. Reports each step's number and loss.
-    pub fn run(&mut self, checkpoint: &Path, mut report: impl FnMut(usize, f32)) -> Result<()> {
-        if checkpoint.exists() {
-            self.optimizer
-                .restore(checkpoint)
-                .with_context(|| format!("cannot resume from {}", checkpoint.display()))?;
-            tracing::info!("resuming after step {}", self.optimizer.steps);
-        }
-        let mut saved = Instant::now();
-        while self.optimizer.steps < self.total_steps() {
-            let loss = self.step()?;
-            report(self.optimizer.steps, loss);
-            if saved.elapsed() > CHECKPOINT_INTERVAL {
-                self.optimizer.save(checkpoint)?;
-                saved = Instant::now();
-            }
-        }
-        Ok(())
+impl Learner for Trainer {
+    fn examples(&self) -> usize {
+        self.dataset.count()
     }
 
-    fn step(&mut self) -> Result<f32> {
-        let (step, per_epoch) = (self.optimizer.steps, self.total_steps() / self.recipe.epochs);
-        if self.order.0 != step / per_epoch {
-            self.order = (step / per_epoch, (0..self.dataset.count()).collect());
-            let mut rng = ChaCha8Rng::seed_from_u64(self.recipe.seed);
-            rng.set_stream(1 + self.order.0 as u64);
-            self.order.1.shuffle(&mut rng);
-        }
-        let indices = self.order.1.chunks(self.recipe.batch_size).nth(step % per_epoch).unwrap_or_default().to_vec();
-        let (loss, gradients) = self.gradients(&indices)?;
-        ensure!(loss.is_finite(), "the loss is not finite at step {}; lower --learning-rate", step + 1);
-        self.optimizer.step(&gradients, self.recipe.learning_rate * (1.0 - step as f64 / self.total_steps() as f64))?;
-        Ok(loss)
+    fn variables(&self) -> Vec<Var> {
+        self.parameters.values().flatten().cloned().collect()
     }
 
-    /// The mean loss over a batch's answer tokens, and its gradient for each parameter.
-    fn gradients(&mut self, indices: &[usize]) -> Result<(f32, Vec<Tensor>)> {
+    /// The mean loss over a batch's answer tokens.
+    fn learn(&mut self, indices: &[usize], _: &mut ChaCha8Rng, losses: &mut Losses) -> Result<()> {
         let examples =
             indices.iter().map(|&index| Ok((index, self.dataset.get(index)?))).collect::<Result<Vec<_>>>()?;
         let flags = || examples.iter().flat_map(|(_, example)| &example.learnt);
         let learnt_weight = (flags().filter(|learnt| **learnt).count().max(1) as f32).recip();
         let kl_weight = self.recipe.kl / flags().count() as f32;
-        let adapter = Adapter::trainable(&self.network.decoder.config, &self.factors())?;
-        let mut total = 0.0;
-        let mut gradients = self
-            .parameters
-            .values()
-            .flatten()
-            .map(|parameter| parameter.zeros_like())
-            .collect::<Result<Vec<_>, _>>()?;
-        for pass in passes(&examples, self.dataset.prefix.len()) {
+        let Decoder { config, placement, .. } = &self.network.decoder;
+        let (adapter, prefix) = (Adapter::trainable(config, &self.factors(), placement)?, self.dataset.prefix.len());
+        let length = |(_, example): &(usize, Example)| example.tokens.len() - prefix;
+        for pass in passes(&examples, PASS_TOKENS.saturating_sub(prefix), length) {
             let batch = self.network.batch(pass);
             let trunk = self.network.trunk(&batch)?;
             let targets = pass
@@ -149,39 +105,28 @@ impl Trainer {
                     .transpose()?
                     .map(|logits| (logits, kl_weight)),
             };
-            let loss = objective.apply(&self.network.logits(&batch, &trunk, Some(&adapter))?)?.sum_all()?;
-            total += loss.to_scalar::<f32>()?;
-            let found = loss.backward()?;
-            for (sum, parameter) in gradients.iter_mut().zip(self.parameters.values().flatten()) {
-                *sum = (&*sum + found.get(parameter).context("a gradient was dropped")?)?.detach();
-            }
+            losses.add(&objective.total(&self.network.logits(&batch, &trunk, Some(&adapter))?)?)?;
         }
-        Ok((total, gradients))
+        Ok(())
     }
-}
-
-fn passes(examples: &[(usize, Example)], prefix: usize) -> impl Iterator<Item = &[(usize, Example)]> {
-    let mut rest = examples;
-    std::iter::from_fn(move || {
-        let mut tokens = prefix;
-        let fits = |(_, example): &&(usize, Example)| {
-            tokens += example.tokens.len() - prefix;
-            tokens <= PASS_TOKENS
-        };
-        rest.split_off(..rest.iter().take_while(fits).count().max(1))
-    })
 }
 
 #[cfg(test)]
 mod tests {
+    use candle_core::{Device, Tensor};
     use serde_json::Value;
 
+    use super::super::course::{Course, gradients};
     use super::*;
     use crate::config::Quant;
     use crate::files::read_json;
     use crate::fixture;
+    use crate::model::Placement;
     use crate::model::adapter::peft;
     use crate::model::config::DecoderConfig;
+    use crate::model::weights::Weights;
+
+    const SCHEDULE: Schedule = Schedule { epochs: 3, batch_size: 2, learning_rate: 0.01, warmup: 0.0, seed: 0 };
 
     /// A trainer that holds the case's adapter and rows.
     fn trainer(case: &Value, rows: &[Value], scratch: &Path) -> Trainer {
@@ -190,15 +135,13 @@ mod tests {
         let factors = peft::read(&adapter, &model, &config).unwrap();
         let (rank, scale) = factors.values().map(|factors| (factors.down.dims()[0], factors.scale)).next().unwrap();
         let recipe = Recipe {
-            layers: config.layers() - Adapter::new(&config, &factors).unwrap().first_layer(),
+            layers: config.layers()
+                - Adapter::new(&config, &factors, &Placement::cpu(Quant::None)).unwrap().first_layer(),
             targets: factors.keys().map(|name| name.rsplit('.').next().unwrap().to_owned()).collect(),
             rank,
             alpha: scale * rank as f64,
-            epochs: 3,
-            batch_size: 2,
-            learning_rate: 0.01,
             kl: 0.0,
-            seed: 0,
+            schedule: SCHEDULE,
         };
         let mut dataset = Dataset::new(scratch).unwrap();
         for row in rows {
@@ -206,10 +149,13 @@ mod tests {
                 ["prompt", "answer"].map(|field| serde_json::from_value::<Vec<u32>>(row[field].clone()).unwrap());
             dataset.push(&Example { learnt: vec![true; answer.len()], tokens: [prompt, answer].concat() }).unwrap();
         }
-        let trainer =
-            Trainer::new(Decoder::load(&model, config, Quant::None, None).unwrap(), dataset, recipe, scratch).unwrap();
-        for (name, [down, up]) in &trainer.parameters {
-            down.set(&factors[name].down).and(up.set(&factors[name].up)).unwrap();
+        let placement = Placement::for_tests(Quant::None);
+        let decoder = Decoder::load(&Weights::of_model(&model).unwrap(), config, placement, None).unwrap();
+        let trainer = Trainer::new(decoder, dataset, recipe, scratch).unwrap();
+        for (name, variables) in &trainer.parameters {
+            for (variable, factor) in variables.iter().zip([&factors[name].down, &factors[name].up]) {
+                variable.set(&factor.to_device(variable.device()).unwrap()).unwrap();
+            }
         }
         trainer
     }
@@ -219,6 +165,7 @@ mod tests {
     }
 
     fn assert_close(ours: &Tensor, theirs: &Tensor) {
+        let ours = ours.to_device(theirs.device()).unwrap();
         assert!(largest(&(ours - theirs).unwrap()) < 2e-3 * largest(theirs));
     }
 
@@ -234,14 +181,14 @@ mod tests {
                 candle_core::safetensors::load(fixture(case["gradients"].as_str().unwrap()), &Device::Cpu).unwrap();
             let mut trainer = trainer(&case, case["rows"].as_array().unwrap(), scratch.path());
             for order in [[0, 1, 2], [2, 0, 1]] {
-                let (loss, gradients) = trainer.gradients(&order).unwrap();
+                let (loss, found) = gradients(&mut trainer, &order, 0).unwrap();
                 assert!((f64::from(loss) - case["loss"].as_f64().unwrap()).abs() < 1e-3, "{}", case["adapter"]);
-                assert_eq!(gradients.len(), expected.len());
+                assert_eq!(found.len(), expected.len());
                 let names = trainer
                     .parameters
                     .keys()
                     .flat_map(|name| ["A", "B"].map(|factor| format!("base_model.model.{name}.lora_{factor}.weight")));
-                names.zip(&gradients).for_each(|(name, gradient)| assert_close(gradient, &expected[&name]));
+                names.zip(&found).for_each(|(name, gradient)| assert_close(gradient, &expected[&name]));
             }
         }
     }
@@ -255,7 +202,7 @@ mod tests {
         let mut shared = trainer(case, &rows, scratch.path());
         let mut apart = trainer(case, &[&rows[..], &case["rows"].as_array().unwrap()[..1]].concat(), scratch.path());
         assert_eq!([shared.dataset.prefix.len(), apart.dataset.prefix.len()], [9, 0]);
-        let [shared, apart] = [&mut shared, &mut apart].map(|trainer| trainer.gradients(&[0, 1, 2]).unwrap().1);
+        let [shared, apart] = [&mut shared, &mut apart].map(|trainer| gradients(trainer, &[0, 1, 2], 0).unwrap().1);
         shared.iter().zip(&apart).for_each(|(shared, apart)| assert_close(shared, apart));
     }
 
@@ -265,11 +212,18 @@ mod tests {
         let checkpoint = scratch.path().join("checkpoint");
         let [mut whole, mut interrupted, mut resumed] =
             [0; 3].map(|_| trainer(case, case["rows"].as_array().unwrap(), scratch.path()));
-        whole.run(&checkpoint, |_, _| {}).unwrap();
-        (0..3).for_each(|_| assert!(interrupted.step().is_ok()));
-        interrupted.optimizer.save(&checkpoint).unwrap();
+        let course =
+            Course { schedule: SCHEDULE, checkpoint: &checkpoint, checkpoint_interval: std::time::Duration::ZERO };
+        let interrupt = |_: &Trainer, step, _| if step <= 3 { Ok(()) } else { Err(anyhow::anyhow!("interrupted")) };
+        course.run(&mut whole, |_, _, _| Ok(())).unwrap();
+        std::fs::remove_file(&checkpoint).unwrap();
+        assert!(course.run(&mut interrupted, interrupt).is_err());
         let mut steps = Vec::new();
-        resumed.run(&checkpoint, |step, _| steps.push(step)).unwrap();
+        let record = |_: &Trainer, step, _| {
+            steps.push(step);
+            Ok(())
+        };
+        course.run(&mut resumed, record).unwrap();
         assert_eq!(steps, [4, 5, 6]);
         whole
             .parameters

@@ -5,14 +5,14 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use candle_core::Tensor;
+use candle_core::{DType, Device, Tensor};
 
 use super::examples::Example;
 use super::spool::Spool;
-use crate::kernels::attention::Heads;
+use crate::kernels::attention::Reach;
 use crate::model::adapter::Adapter;
 use crate::model::decoder::Decoder;
-use crate::model::ops::{self, MaskedSoftmax, RowOp};
+use crate::model::{Placement, ops};
 
 /// The spool's key for the shared prefix.
 const PREFIX: usize = usize::MAX;
@@ -59,11 +59,15 @@ impl Network {
         let kept: Option<Vec<Vec<f32>>> =
             batch.parts.iter().map(|(key, _)| self.trunk.get(*key)).collect::<Result<_>>()?;
         if let Some(kept) = kept {
-            return Ok(ops::from_rows(kept.concat(), self.decoder.config.hidden)?);
+            let Placement { device, dtype, .. } = &self.decoder.placement;
+            return Ok(ops::from_rows(kept.concat(), self.decoder.config.hidden)?
+                .to_device(device)?
+                .to_dtype(*dtype)?);
         }
         let hidden = self.layers(batch, self.decoder.embed(&batch.tokens, None)?, 0..self.first_trained, None)?;
+        let on_host = hidden.to_dtype(DType::F32)?.to_device(&Device::Cpu)?;
         for (key, rows) in batch.parts.iter().filter(|_| self.first_trained > 0) {
-            ops::with_values(&hidden.narrow(0, rows.start, rows.len())?, |values| self.trunk.put(*key, values))??;
+            ops::with_values(&on_host.narrow(0, rows.start, rows.len())?, |values| self.trunk.put(*key, values))??;
         }
         Ok(hidden)
     }
@@ -83,12 +87,12 @@ impl Network {
     ) -> Result<Tensor> {
         let (config, adapted) = (&self.decoder.config, adapter.map(|adapter| (adapter, 0)));
         let turns =
-            config.rope.turns(batch.parts.iter().flat_map(|(_, rows)| (batch.earlier(rows)..).take(rows.len())));
+            self.decoder.turns(batch.parts.iter().flat_map(|(_, rows)| (batch.earlier(rows)..).take(rows.len())))?;
         for layer in layers {
             let fused = self.decoder.before_attention(layer, &hidden, &turns, adapted)?;
             let attend = |(_, rows): &(usize, Range<usize>)| {
                 let seen = ops::select_rows(&fused, (0..batch.earlier(rows)).chain(rows.clone()))?;
-                attention(&seen, rows.len(), config.heads, config.windows[layer])
+                Ok(ops::attend_within(&seen, rows.len(), config.heads, Reach::causal(config.windows[layer]))?)
             };
             let mut attended = Tensor::cat(&batch.parts.iter().map(attend).collect::<Result<Vec<_>>>()?, 0)?;
             if layer + 1 == config.layers() {
@@ -106,24 +110,4 @@ impl Batch {
     fn earlier(&self, rows: &Range<usize>) -> usize {
         self.prefix.min(rows.start)
     }
-}
-
-/// Causal attention for the last `queries` tokens of one sequence.
-fn attention(fused: &Tensor, queries: usize, heads: Heads, window: Option<usize>) -> Result<Tensor> {
-    let (tokens, group) = (fused.dim(0)?, heads.queries / heads.key_values);
-    let [all_queries, keys, values] = ops::split_heads(fused, heads)?;
-    // Each key head's queries, token by token.
-    let by_head = |x: &Tensor, per_head: usize| {
-        let rows = x.dim(0)?;
-        let split = x.reshape((rows, heads.key_values, per_head * heads.size))?.transpose(0, 1)?;
-        split.contiguous()?.reshape((heads.key_values, rows * per_head, heads.size))
-    };
-    let scores =
-        by_head(&all_queries.narrow(0, tokens - queries, queries)?, group)?.matmul(&by_head(&keys, 1)?.t()?)?;
-    let ends = (tokens - queries + 1..=tokens).flat_map(|end| std::iter::repeat_n(end, group));
-    let visible = ends.map(|end| end.saturating_sub(window.unwrap_or(end))..end).collect();
-    let softmax = MaskedSoftmax { visible, scale: (heads.size as f32).sqrt().recip() };
-    let weights = softmax.apply(&scores.flatten_to(1)?)?.reshape(scores.shape())?;
-    let attended = weights.matmul(&by_head(&values, 1)?)?.reshape((heads.key_values, queries, group * heads.size))?;
-    Ok(attended.transpose(0, 1)?.flatten_from(1)?)
 }

@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 
+use super::Placement;
 use super::config::DecoderConfig;
 use super::decoder::Site;
-use super::ops::{self, Packed, RowOp};
-use crate::kernels::{Format, Matrix};
+use super::linear::Linear;
 
 /// One module's update: `scale · up · down`.
 #[derive(Clone)]
@@ -22,43 +22,32 @@ pub struct Factors {
     pub scale: f64,
 }
 
-enum Factor {
-    Frozen(Packed),
-    /// Still joined to the variables that it was built from.
-    Trainable(Tensor),
-}
-
-impl Factor {
-    fn apply(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        match self {
-            Self::Frozen(packed) => packed.apply(x),
-            Self::Trainable(factor) => x.matmul(&factor.t()?),
-        }
-    }
-}
-
 pub struct Adapter {
     /// For each site, its modules' `down` factors stacked, and their `up` factors along a diagonal.
-    updates: HashMap<Site, [Factor; 2]>,
+    updates: HashMap<Site, [Linear; 2]>,
     first_layer: usize,
 }
 
 impl Adapter {
     /// `factors` are keyed by module name.
-    pub fn new(config: &DecoderConfig, factors: &HashMap<String, Factors>) -> Result<Self> {
-        Self::fuse(config, factors, |factor| pack(&factor).map(Factor::Frozen))
+    pub fn new(config: &DecoderConfig, factors: &HashMap<String, Factors>, placement: &Placement) -> Result<Self> {
+        Self::fuse(config, factors, |factor| Linear::frozen(&factor, placement))
     }
 
-    /// An adapter that passes gradients back to `factors`.
-    pub fn trainable(config: &DecoderConfig, factors: &HashMap<String, Factors>) -> Result<Self> {
-        Self::fuse(config, factors, |factor| Ok(Factor::Trainable(factor)))
+    /// An adapter that passes gradients back to `factors`, which are on the placement's device.
+    pub fn trainable(
+        config: &DecoderConfig,
+        factors: &HashMap<String, Factors>,
+        placement: &Placement,
+    ) -> Result<Self> {
+        Self::fuse(config, factors, |factor| Ok(Linear::trainable(factor.to_dtype(placement.dtype)?, None)))
     }
 
     /// Fuses the factors as the decoder fuses the modules.
     fn fuse(
         config: &DecoderConfig,
         factors: &HashMap<String, Factors>,
-        hold: fn(Tensor) -> Result<Factor>,
+        hold: impl Fn(Tensor) -> Result<Linear>,
     ) -> Result<Self> {
         let mut updates = HashMap::new();
         for site in Site::all(config) {
@@ -73,7 +62,10 @@ impl Adapter {
                 before += outputs;
             }
             if !downs.is_empty() {
-                updates.insert(site, [hold(Tensor::cat(&downs, 0)?)?, hold(Tensor::cat(&ups, 1)?)?]);
+                updates.insert(
+                    site,
+                    [hold(Tensor::cat(&downs, 0)?.contiguous()?)?, hold(Tensor::cat(&ups, 1)?.contiguous()?)?],
+                );
             }
         }
         ensure!(!updates.is_empty(), "it holds no LoRA weights");
@@ -99,15 +91,6 @@ impl Adapter {
     }
 
     pub(super) fn embedding_delta(&self, tokens: &[u32]) -> Result<Option<Tensor>> {
-        let Some([Factor::Frozen(down), up]) = self.updates.get(&Site::Embedding) else { return Ok(None) };
-        Ok(Some(up.apply(&down.lookup(tokens)?)?))
+        Ok(self.updates.get(&Site::Embedding).map(|[down, up]| up.apply(&down.lookup(tokens)?)).transpose()?)
     }
-}
-
-fn pack(factor: &Tensor) -> Result<Packed> {
-    let (outputs, inputs) = factor.dims2()?;
-    let matrix = ops::with_values(&factor.contiguous()?, |values| {
-        Matrix::pack(Format::F32, (outputs, inputs), |row, out| out.copy_from_slice(&values[row * inputs..][..inputs]))
-    });
-    Ok(Packed::new(matrix??))
 }

@@ -20,7 +20,7 @@ use crate::detect::features::{self, Features};
 use crate::detect::{Findings, Method, OffsetUnit};
 use crate::engine::Admission;
 use crate::error::{Error, Result, require};
-use crate::model::hub;
+use crate::model::{Placement, hub};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Windows of the source times stretches of the text.
@@ -74,10 +74,9 @@ pub struct Detectors {
 }
 
 impl Detectors {
-    pub(super) fn load(settings: &ModelSettings) -> anyhow::Result<Self> {
+    pub(super) fn load(settings: &ModelSettings, placement: &Placement) -> anyhow::Result<Self> {
         let load = |name: &str| {
-            let classifier =
-                Classifier::load(name, &hub::model_folder(name)?, settings.quant, settings.detector_layout);
+            let classifier = Classifier::load(name, &hub::model_folder(name)?, placement, settings.detector_layout);
             let classifier = classifier.with_context(|| format!("cannot load the detector `{name}`"))?;
             anyhow::Ok(SharedClassifier::new(classifier, settings.max_queue))
         };

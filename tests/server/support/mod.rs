@@ -20,7 +20,12 @@ pub const LLAMA: [&str; 6] =
     ["--model", "models/llama", "--weak-adapter", "adapters/llama-top", "--contrast-alpha=0.1", "--contrast-beta=2"];
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    // From the working folder, so that the executable can be carried to another machine.
+    std::path::absolute(Path::new("tests/fixtures").join(name)).unwrap()
+}
+
+pub fn test_device() -> String {
+    std::env::var("ICD_TEST_DEVICE").unwrap_or("cpu".into())
 }
 
 pub fn cases(name: &str) -> Vec<Value> {

@@ -4,16 +4,17 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::NamedTempFile;
 
-use super::{Client, fixture};
+use super::{Client, fixture, test_device};
 
 /// The binary, run in the fixtures' folder.
 pub fn icd(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_icd"));
+    let mut command = Command::new(std::env::var_os("BINARY").unwrap_or(env!("CARGO_BIN_EXE_icd").into()));
     command
         .args(arguments)
         .current_dir(fixture(""))
         .env("ICD_PORT", "0")
         .env("ICD_THREADS", "2")
+        .env("ICD_DEVICE", test_device())
         .env_remove("RUST_LOG");
     command
 }

@@ -73,8 +73,9 @@ impl Rig {
         hook: impl FnMut(&[Chunk]) -> anyhow::Result<Option<u32>> + Send + 'static,
     ) -> Self {
         let model = fixture(model);
-        let flags =
-            Flags::parse_from([&["icd", "--port", "0", "--threads", "1", "--model", path(&model)], flags].concat());
+        let flags = Flags::parse_from(
+            [&["icd", "--port", "0", "--threads", "1", "--device", "cpu", "--model", path(&model)], flags].concat(),
+        );
         let mut loaded = icd::service::load(&flags.model).unwrap();
         loaded.models.original = Box::new(Hooked { model: loaded.models.original, hook: Box::new(hook) });
         let service = Service::start(loaded, &flags.model, icd::metrics::Metrics::new(false)).unwrap();

@@ -1,22 +1,16 @@
-//! `icd detector`.
+//! `icd detector calibrate`.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::{ArgMatches, Args, Subcommand};
+use clap::{ArgMatches, Args};
 
-use super::ModelFlags;
-use super::batch::map_rows;
+use crate::cli::ModelFlags;
+use crate::cli::batch::map_rows;
 use crate::detect::calibration::Provenance;
 use crate::files::{require_writable, write_atomically};
 use crate::service::labelled::LabelledRow;
 use crate::train::calibrate;
-
-#[derive(Subcommand)]
-pub enum Detector {
-    /// Fit the grounded and closed_book methods to a model and labelled rows
-    Calibrate(Calibrate),
-}
 
 #[derive(Args)]
 pub struct Calibrate {

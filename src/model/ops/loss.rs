@@ -1,37 +1,12 @@
-//! Operations that only training needs.
+//! The loss that every trainer lowers.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use candle_nn::ops::log_softmax;
 
 use super::{RowOp, from_rows, with_values};
 use crate::kernels::{pool, vector};
-
-/// The softmax of each scaled row over its visible part. `visible` repeats down the rows.
-#[derive(Clone)]
-pub struct MaskedSoftmax {
-    pub visible: Arc<[Range<usize>]>,
-    pub scale: f32,
-}
-
-impl RowOp for MaskedSoftmax {
-    const NAME: &'static str = "masked-softmax";
-
-    fn on_cpu(&self, x: &[f32], width: usize) -> Vec<f32> {
-        let mut weights = vec![0.0; x.len()];
-        pool::for_each_row(&mut weights, width, |row, weights| {
-            let visible = self.visible[row % self.visible.len()].clone();
-            vector::softmax(&x[row * width..][visible.clone()], self.scale, &mut weights[visible]);
-        });
-        weights
-    }
-
-    fn backward(&self, _: &Tensor, weights: &Tensor, gradient: &Tensor) -> Result<Tensor> {
-        let mean = (weights * gradient)?.sum_keepdim(1)?;
-        (weights * gradient.broadcast_sub(&mean)?)? * f64::from(self.scale)
-    }
-}
 
 /// For each row of logits, a weighted cross-entropy plus a weighted divergence from an anchor's row.
 #[derive(Clone)]
@@ -43,6 +18,21 @@ pub struct TokenLoss {
 }
 
 impl TokenLoss {
+    /// The sum over the rows.
+    pub fn total(&self, logits: &Tensor) -> Result<Tensor> {
+        if logits.device().is_cpu() { self.apply(logits)?.sum_all() } else { self.by_plain_operations(logits) }
+    }
+
+    fn by_plain_operations(&self, logits: &Tensor) -> Result<Tensor> {
+        let (tokens, weights): (Vec<_>, Vec<_>) = self.targets.iter().copied().unzip();
+        let own = log_softmax(logits, 1)?;
+        let chosen = own.gather(&Tensor::new(tokens, logits.device())?.unsqueeze(1)?, 1)?.squeeze(1)?;
+        let loss = (chosen * Tensor::new(weights, logits.device())?)?.sum_all()?.neg()?;
+        let Some((anchor, weight)) = &self.anchor else { return Ok(loss) };
+        let held = log_softmax(anchor, 1)?;
+        loss + ((held.exp()? * (held - own)?)?.sum_all()? * f64::from(*weight))?
+    }
+
     fn anchor_probabilities(&self, row: usize) -> Option<(Vec<f32>, f32)> {
         let (logits, weight) = self.anchor.as_ref()?;
         let mut probabilities = vec![0.0; logits.dims()[1]];
@@ -55,8 +45,8 @@ impl TokenLoss {
 impl RowOp for TokenLoss {
     const NAME: &'static str = "token-loss";
 
-    fn on_cpu(&self, x: &[f32], width: usize) -> Vec<f32> {
-        pool::map(x.chunks(width).enumerate().collect(), |(row, logits)| {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let loss = |(row, logits): (usize, &[f32])| {
             let ((token, weight), normalizer) = (self.targets[row], vector::log_sum_exp(logits));
             let divergence = self.anchor_probabilities(row).map_or(0.0, |(anchor, weight)| {
                 let terms = anchor
@@ -67,7 +57,9 @@ impl RowOp for TokenLoss {
                 weight * terms.sum::<f32>()
             });
             weight * (normalizer - logits[token as usize]) + divergence
-        })
+        };
+        let width = x.dim(1)?;
+        from_rows(with_values(x, |x| pool::map(x.chunks(width).enumerate().collect(), loss))?, 1)
     }
 
     fn backward(&self, x: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
@@ -96,7 +88,6 @@ impl RowOp for TokenLoss {
 #[cfg(test)]
 mod tests {
     use candle_core::{Device, Var};
-    use candle_nn::ops::log_softmax;
 
     use super::*;
 
@@ -104,11 +95,8 @@ mod tests {
     fn the_loss_and_its_gradient_equal_those_of_plain_operations() -> Result<()> {
         let logits = Var::new(&[[0.5f32, -1.0, 2.0], [0.0, 3.0, 1.0]], &Device::Cpu)?;
         let anchor = Tensor::new(&[[1f32, 0.0, 0.0], [2.0, -2.0, 1.0]], &Device::Cpu)?;
-        let ours = TokenLoss { targets: [(1, 0.5), (2, 0.0)].into(), anchor: Some((anchor.clone(), 0.3)) }
-            .apply(&logits)?
-            .sum_all()?;
-        let (own, held) = (log_softmax(&logits, 1)?, log_softmax(&anchor, 1)?);
-        let plain = (((held.exp()? * (&held - &own)?)?.sum_all()? * 0.3)? - (own.get(0)?.get(1)? * 0.5)?)?;
+        let loss = TokenLoss { targets: [(1, 0.5), (2, 0.0)].into(), anchor: Some((anchor, 0.3)) };
+        let (ours, plain) = (loss.total(&logits)?, loss.by_plain_operations(&logits)?);
         let [our_slopes, plain_slopes] =
             [&ours, &plain].map(|loss| loss.backward().unwrap().get(&logits).unwrap().clone());
         for difference in [(ours - plain)?, (our_slopes - plain_slopes)?] {
