@@ -118,7 +118,7 @@ impl Lora {
         start_logs(LogFormat::Text);
         crate::kernels::pool::start(settings.threads.map(Into::into));
         let placement = Placement::open(settings.device, settings.quant, false)?;
-        let (mut checkpoint, reader) = Checkpoint::open(&settings.model, |_| Ok(placement))?;
+        let (mut checkpoint, reader) = Checkpoint::open(&settings.model, settings.dtype, |_| Ok(placement))?;
         ensure!(
             checkpoint.config.quantization.is_none(),
             "a quantized checkpoint cannot be trained; name the unquantized one"

@@ -22,6 +22,7 @@ macro_rules! choices {
 }
 
 choices!(Quant { Auto, None, Q8, Q4 });
+choices!(Dtype { Auto, Bf16, F16, F32 });
 choices!(EngineKind { Auto, Native });
 choices!(DetectorLayout { Auto, Lettuce, Pair });
 choices!(LogFormat { Text, Json });
@@ -154,6 +155,9 @@ pub struct ModelSettings {
     /// Where the model runs; auto takes a GPU if there is one
     #[arg(long, value_name = "auto|cpu|cuda[:N]", default_value = "auto")]
     pub device: Device,
+    /// What a GPU computes in; auto is the checkpoint's own type
+    #[arg(long, value_enum, default_value = "auto")]
+    pub dtype: Dtype,
     /// Compute threads [default: one a physical core]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,

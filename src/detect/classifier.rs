@@ -212,8 +212,7 @@ mod tests {
     use crate::config::Quant;
 
     fn load(model: &str, layout: DetectorLayout) -> Classifier {
-        Classifier::load(model, &crate::fixture(model), &Placement::for_tests(Quant::None), layout)
-            .unwrap()
+        Classifier::load(model, &crate::fixture(model), &Placement::for_tests(Quant::None), layout).unwrap()
     }
 
     #[test]

@@ -39,7 +39,11 @@ pub fn best_threshold(scored: &[(f32, bool)]) -> (f32, f64) {
         scored.iter().for_each(|&(score, positive)| counts.add(score >= threshold, positive, 1.0));
         (threshold, counts.f1().max(0.0))
     };
-    (1..100).map(|step| judged(step as f32 / 100.0)).max_by(|a, b| a.1.total_cmp(&b.1)).expect("there are thresholds")
+    let mut all: Vec<_> = (1..100).map(|step| judged(step as f32 / 100.0)).collect();
+    let best = all.iter().map(|(_, f1)| *f1).fold(0.0, f64::max);
+    all.retain(|(_, f1)| *f1 == best);
+    // Of equally good ones, the middle leaves the widest margin.
+    all[all.len() / 2]
 }
 
 #[cfg(test)]
@@ -51,6 +55,6 @@ mod tests {
         let counts = Confusion([[5.0, 1.0], [3.0, 1.0]]);
         assert_eq!([counts.precision(), counts.recall(), counts.f1()], [0.25, 0.5, 1.0 / 3.0]);
         assert_eq!([counts.flipped().f1(), counts.flagging_everything().f1()], [10.0 / 14.0, 4.0 / 12.0]);
-        assert_eq!(best_threshold(&[(0.1, false), (0.3, true), (0.4, false), (0.9, true)]), (0.3, 0.8));
+        assert_eq!(best_threshold(&[(0.1, false), (0.3, true), (0.4, false), (0.9, true)]), (0.21, 0.8));
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use candle_core::DType;
 
 use super::detection::Detectors;
 use super::memory::{self, MIB};
@@ -10,7 +11,7 @@ use super::options::GenerationDefaults;
 use super::prompt::{Prompter, Reader};
 use super::weak::{BUNDLED_ADAPTER, WeakRecipe};
 use crate::cache::BLOCK_TOKENS;
-use crate::config::{Device, ModelSettings};
+use crate::config::{Device, Dtype, ModelSettings};
 use crate::engine::{BatchLimits, Models};
 use crate::kernels::pool;
 use crate::model::adapter::{Adapter, peft};
@@ -49,7 +50,13 @@ impl Identity {
         Self {
             original: format!(
                 "{:?}",
-                (stamp(&Some(settings.model.clone())), stamp(&settings.adapter), settings.quant, settings.device)
+                (
+                    stamp(&Some(settings.model.clone())),
+                    stamp(&settings.adapter),
+                    settings.quant,
+                    settings.device,
+                    settings.dtype
+                )
             ),
             weak: format!(
                 "{:?}",
@@ -75,11 +82,16 @@ pub struct Checkpoint<'a> {
 
 impl<'a> Checkpoint<'a> {
     /// `place` is told whether the checkpoint came quantized.
-    pub fn open(name: &'a str, place: impl FnOnce(bool) -> Result<Placement>) -> Result<(Self, Reader)> {
+    pub fn open(name: &'a str, dtype: Dtype, place: impl FnOnce(bool) -> Result<Placement>) -> Result<(Self, Reader)> {
         let folder = hub::model_folder(name)?;
         let read = |folder: &Path| anyhow::Ok((DecoderConfig::load(folder)?, Reader::load(folder)?));
         let (config, reader) = read(&folder).with_context(|| format!("cannot load the model `{name}`"))?;
-        let placement = place(config.quantization.is_some())?.computing_in(config.dtype);
+        let placement = place(config.quantization.is_some())?.computing_in(match dtype {
+            Dtype::Auto => config.dtype,
+            Dtype::Bf16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+        });
         ensure!(
             config.quantization.is_none() || placement.is_gpu(),
             "`{name}` has a `quantization_config`, which runs on a GPU only; name the unquantized model"
@@ -120,13 +132,17 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     let threads = pool::start(settings.threads.map(Into::into));
     // Before any download, so that a missing GPU shows at once.
     let placement = Placement::open(settings.device, settings.quant, false)?;
-    let (original, reader) = Checkpoint::open(&settings.model, |_| Ok(placement.clone()))?;
+    let (original, reader) = Checkpoint::open(&settings.model, settings.dtype, |_| Ok(placement.clone()))?;
     ensure!(settings.weak_device.is_none() || settings.weak_model.is_some(), "--weak-device needs --weak-model");
     let weak_device = settings.weak_device.unwrap_or(if placement.is_gpu() { settings.device } else { Device::Cpu });
     // Some kernels for quantized checkpoints always run on the default stream.
     let place_weak = |is_quantized: bool| Placement::open(weak_device, settings.quant, !is_quantized);
-    let (weak, weak_reader) =
-        settings.weak_model.as_deref().map(|name| Checkpoint::open(name, place_weak)).transpose()?.unzip();
+    let (weak, weak_reader) = settings
+        .weak_model
+        .as_deref()
+        .map(|name| Checkpoint::open(name, settings.dtype, place_weak))
+        .transpose()?
+        .unzip();
     let vocabulary = reader.tokenizer.pieces().len().min(original.config.vocabulary);
     if let Some((weak, weak_reader)) = weak.as_ref().zip(weak_reader.as_ref()) {
         let pair = || format!("`{}` cannot be the weak model of `{}`", weak.name, original.name);

@@ -144,3 +144,12 @@ fn a_download_sends_the_token_and_a_cut_one_leaves_no_file() {
     serve(&endpoint, "secret").unwrap();
     serve("http://127.0.0.1:0", "").unwrap();
 }
+
+#[test]
+fn a_gpu_that_is_not_there_is_refused_before_any_download() {
+    let said = refusal(&["--model", "nobody/nothing", "--device", "cuda:99"]);
+    assert_holds(&said, "cannot use the GPU cuda:99");
+    assert_eq!(said.contains("--features cuda"), !cfg!(feature = "cuda"));
+    assert_holds(&refusal(&["--device", "gpu"]), "auto, cpu, cuda or cuda:N");
+    assert_holds(&refusal(&["--model", "models/llama", "--weak-device", "cpu"]), "needs --weak-model");
+}

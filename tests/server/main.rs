@@ -12,4 +12,5 @@ mod settings;
 mod streams;
 mod structured;
 mod support;
+mod training;
 mod truth;

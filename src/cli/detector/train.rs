@@ -156,7 +156,7 @@ impl Train {
                 return Ok(None);
             }
             let (threshold, f1) = trainer.validate()?;
-            let is_best = best.is_none_or(|best| f1 > best);
+            let is_best = best.is_none_or(|best| f1 >= best);
             if is_best {
                 best = Some(f1);
                 write(trainer, threshold, best)?;

@@ -1,6 +1,7 @@
 //! Servers to test, and a client for them.
 
 mod client;
+mod desk;
 mod process;
 mod rig;
 
@@ -8,6 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 pub use client::Client;
+pub use desk::{Desk, run};
 pub use process::{Server, icd, refusal};
 pub use rig::{Rig, script};
 use serde_json::{Value, json};

@@ -15,6 +15,8 @@ pub fn icd(arguments: &[&str]) -> Command {
         .env("ICD_PORT", "0")
         .env("ICD_THREADS", "2")
         .env("ICD_DEVICE", test_device())
+        // So that a GPU meets the tolerances that the CPU does.
+        .env("ICD_DTYPE", "f32")
         .env_remove("RUST_LOG");
     command
 }
