@@ -49,10 +49,12 @@ impl Row {
 /// The rows of a file: CSV if its name ends in `.csv` or `.tsv`, else JSONL. A CSV's header is the first line that
 /// names one of `columns`.
 pub fn read(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row>>> {
-    let is_table =
-        path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv") || end.eq_ignore_ascii_case("tsv"));
-    let rows = if is_table { table(path, columns) } else { json_lines(path) };
+    let rows = if is_table(path) { table(path, columns) } else { json_lines(path) };
     rows.with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn is_table(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv") || end.eq_ignore_ascii_case("tsv"))
 }
 
 /// Up to `limit` rows as `T` that pass `check`, for uses where a bad row must stop the work.

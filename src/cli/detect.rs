@@ -134,12 +134,14 @@ impl Detect {
                 None => bar.suspend(|| print(line)),
             }
         })?;
+        ensure!(failures < total || !self.filter.is_set(), "none of the {total} rows could be read");
         out.map(|labelled| self.filter.finish(labelled)).transpose()?;
-        ensure!(failures == 0, "{failures} of {total} rows could not be read; each has an `error` in the output");
+        let fate = if self.filter.is_set() { "none of them is kept" } else { "each has an `error` in the output" };
+        ensure!(failures == 0, "{failures} of {total} rows could not be read; {fate}");
         Ok(())
     }
 
-    async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<(Detection, f64)>) {
+    async fn label(&self, service: &Arc<Service>, row: Row) -> (Row, Result<(Detection, Option<f64>)>) {
         let detect = async {
             let query =
                 Query { threshold: self.threshold, ..row.parse::<LabelledRow>(&LabelledRow::STRUCTURED)?.query() };

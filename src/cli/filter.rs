@@ -27,23 +27,32 @@ pub struct Filter {
     rejected: Option<PathBuf>,
 }
 
-/// The share of a text's words that its spans touch. `findings` count in code points.
-pub fn flagged_share(text: &str, findings: &Findings) -> f64 {
+/// The share of a text's words that its spans touch, if it has any. `findings` count in code points.
+pub fn flagged_share(text: &str, findings: &Findings) -> Option<f64> {
     let spans: Vec<_> = findings.spans.iter().map(|span| span.start..span.end).collect();
     let words = blank_separated(text);
-    words.iter().filter(|word| touches(&spans, word)).count() as f64 / words.len().max(1) as f64
+    (!words.is_empty()).then(|| words.iter().filter(|word| touches(&spans, word)).count() as f64 / words.len() as f64)
 }
 
 impl Filter {
     pub fn check(&self, input: &Path, out: Option<&Path>) -> Result<()> {
         let Some((rejected, out)) = self.rejected.as_ref().zip(out) else { return Ok(()) };
-        ensure!(std::path::absolute(rejected)? != std::path::absolute(out)?, "--rejected and --out must differ");
-        require_writable(rejected, input)
+        require_writable(rejected, input)?;
+        let place = |file: &Path| {
+            let file = std::path::absolute(file)?;
+            anyhow::Ok((file.parent().map(Path::canonicalize).transpose()?, file.file_name().map(ToOwned::to_owned)))
+        };
+        ensure!(place(rejected)? != place(out)?, "--rejected and --out must differ");
+        Ok(())
     }
 
-    /// Finishes the output with the rows that pass, in their order. A row that could not be read does not pass.
+    pub fn is_set(&self) -> bool {
+        self.max_share.is_some() || self.best.is_some()
+    }
+
+    /// Finishes the output with the rows that pass, in their order. One that is empty or unreadable does not.
     pub fn finish(&self, labelled: ResumableLines) -> Result<()> {
-        if self.max_share.is_none() && self.best.is_none() {
+        if !self.is_set() {
             return labelled.finish();
         }
         let (mut passing, mut kept) = (Vec::new(), Vec::new());

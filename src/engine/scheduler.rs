@@ -88,7 +88,8 @@ impl Scheduler {
     /// Learns the model's pace from a step that was large enough to show it.
     pub fn observe(&mut self, plan: &Plan, took: Duration) {
         let tokens = tokens_in(plan);
-        self.affordable_tokens = self.limits.tokens.min(self.affordable_tokens + 1);
+        self.affordable_tokens =
+            self.limits.tokens.min(self.affordable_tokens.saturating_add(self.affordable_tokens.div_ceil(8)));
         if tokens >= LEAST_PREFILL {
             self.tokens_per_streaming_step = (tokens as f64 * STREAMING_STEP.div_duration_f64(took)) as usize;
         }

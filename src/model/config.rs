@@ -125,16 +125,23 @@ impl DecoderConfig {
 fn quantization(settings: &Value) -> Result<Option<Value>> {
     match settings["quant_method"].as_str() {
         _ if !is_set(settings) => return Ok(None),
-        // The kernels would run these other layouts without complaint, and give wrong logits.
-        Some("gptq") => {
+        // The kernels would run other layouts without complaint, and give wrong logits.
+        Some("gptq" | "awq") => {
             refuse_settings(settings, &["desc_act"])?;
-            ensure!(settings["sym"] != false, "`sym` false is not implemented");
-        }
-        Some("awq") => {
             let is_gemm = settings["version"].as_str().is_none_or(|version| version.eq_ignore_ascii_case("gemm"));
-            ensure!(is_gemm, "`version` {} is not implemented", settings["version"]);
+            for (name, is_implemented) in [
+                ("bits", settings["bits"] == 4),
+                ("group_size", settings["group_size"] == 64 || settings["group_size"] == 128),
+                ("sym", settings["sym"] != false || settings["quant_method"] == "awq"),
+                ("version", is_gemm || settings["quant_method"] == "gptq"),
+                ("zero_point", settings["zero_point"] != false),
+            ] {
+                ensure!(is_implemented, "`{name}` {} is not implemented", settings[name]);
+            }
         }
-        Some("fp8") => {}
+        Some("fp8") => {
+            ensure!(is_set(&settings["weight_block_size"]), "FP8 with no `weight_block_size` is not implemented")
+        }
         _ => bail!("`quant_method` {} is not implemented; gptq, awq and fp8 are", settings["quant_method"]),
     }
     Ok(Some(settings.clone()))

@@ -51,6 +51,11 @@ impl Placement {
         Self { quant: Quant::None, ..self.clone() }
     }
 
+    /// How a layer's matrix with this many inputs is held. A GPU's kernels read rows in steps of 256, past their end.
+    pub fn quant_of(&self, inputs: usize) -> Quant {
+        if self.is_gpu() && !inputs.is_multiple_of(256) { Quant::None } else { self.quant }
+    }
+
     pub fn is_gpu(&self) -> bool {
         self.device.is_cuda()
     }

@@ -79,14 +79,19 @@ impl Weights {
 
     /// About how much memory the tensors take once they are loaded.
     pub fn held_bytes(&self, placement: &Placement) -> usize {
-        let bytes = |entry: &Entry| match (placement.quant, entry.shape.iter().product::<usize>()) {
+        let quant = |name: &str, entry: &Entry| match placement.is_gpu() && !name.contains(".layers.") {
+            true => Quant::None,
+            false => placement.quant_of(entry.shape.last().copied().unwrap_or(1)),
+        };
+        let bytes = |(name, entry): (&String, &Entry)| match (quant(name, entry), entry.shape.iter().product::<usize>())
+        {
             _ if self.quantization.is_some() => entry.bytes.len(),
             (Quant::Q8, count) => count * 17 / 16,
             (Quant::Q4, count) => count * 9 / 16,
             (_, count) if placement.is_gpu() => count * placement.dtype.size_in_bytes(),
             _ => entry.bytes.len(),
         };
-        self.entries.values().map(bytes).sum()
+        self.entries.iter().map(bytes).sum()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -193,7 +198,7 @@ pub fn pack(parts: &[Stored], quant: Quant) -> Result<Matrix> {
         Quant::None if parts.iter().all(|part| part.format == parts[0].format) => parts[0].format,
         Quant::None => Format::F32,
         Quant::Auto | Quant::Q8 => Format::Q8,
-        Quant::Q4 => bail!("q4 runs on a GPU only"),
+        Quant::Q4 => bail!("--quant q4 runs on a GPU only"),
     };
     let inputs = parts[0].shape[1];
     let rows: Vec<_> = parts.iter().flat_map(|part| (0..part.shape[0]).map(move |row| (part, row))).collect();

@@ -24,11 +24,21 @@ pub struct LabelledRow {
     #[serde(alias = "answer")]
     pub text: String,
     /// In code points. An empty cell of a CSV is no span.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "read_spans")]
     pub spans: Vec<Range<usize>>,
     /// In a synthetic row, the true text, and the noised copy of it that `text` was written from.
     target: Option<Value>,
     noised: Option<Value>,
+}
+
+/// Spans may have other fields, as those that `icd detect` writes do.
+pub fn read_spans<'de, D: serde::Deserializer<'de>>(spans: D) -> Result<Vec<Range<usize>>, D::Error> {
+    #[derive(Deserialize)]
+    struct Span {
+        start: usize,
+        end: usize,
+    }
+    Ok(Vec::<Span>::deserialize(spans)?.into_iter().map(|span| span.start..span.end).collect())
 }
 
 /// Fails unless each of `spans` is inside `text`.

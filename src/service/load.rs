@@ -96,6 +96,9 @@ impl<'a> Checkpoint<'a> {
             config.quantization.is_none() || placement.is_gpu(),
             "`{name}` has a `quantization_config`, which runs on a GPU only; name the unquantized model"
         );
+        if [config.hidden, config.intermediate].iter().any(|&inputs| placement.quant_of(inputs) != placement.quant) {
+            tracing::warn!("matrices of `{name}` whose width is no multiple of 256 stay unquantized on a GPU");
+        }
         Ok((Self { name, folder, config, placement }, reader))
     }
 

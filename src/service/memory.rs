@@ -29,7 +29,7 @@ pub fn require_room(networks: &[(&str, usize, &Placement)]) -> Result<()> {
         let sizes: Vec<_> = together.iter().map(|(name, bytes, _)| format!("`{name}` needs {}", gib(*bytes))).collect();
         let remedies = [
             (placement.quant == Quant::None, "--quant q8"),
-            (placement.quant != Quant::Q4, "--quant q4"),
+            (placement.quant != Quant::Q4 && placement.is_gpu(), "--quant q4"),
             (together.len() > 1 && placement.is_gpu(), "--weak-device on another GPU"),
             (together.len() > 1, "--weak-adapter in place of --weak-model"),
             (true, "a smaller model"),
@@ -81,8 +81,11 @@ fn affordable_blocks(models: &[PagedModel], settings: &ModelSettings) -> Result<
         };
         let together = models.iter().filter(|model| shares_memory(placement, &model.decoder().placement));
         blocks = blocks.min(budget / together.map(PagedModel::block_bytes).sum::<usize>());
-        let remedy =
-            if settings.kv_cache_mb.is_some() { "raise --kv-cache-mb" } else { "free memory, or try --quant q4" };
+        let remedy = if settings.kv_cache_mb.is_some() {
+            "raise --kv-cache-mb"
+        } else {
+            "free some memory, or try a smaller model"
+        };
         ensure!(blocks >= FEWEST_BLOCKS, "a KV cache of {} MiB is too small for this model; {remedy}", budget / MIB);
     }
     Ok(blocks)

@@ -10,20 +10,15 @@ use super::spool::Spool;
 use crate::detect::{in_code_points, novel_words, touches};
 use crate::rows;
 use crate::service::Reader;
-use crate::service::labelled::check_spans;
+use crate::service::labelled::{LabelledRow, check_spans, read_spans};
 use crate::service::options::Strings;
 use crate::text::conversation::Conversation;
 use crate::text::message::{Message, Role};
 
-const COLUMNS: [&str; 7] = [
-    "hallucinated_answer",
-    "hallucinated_response",
-    "hallucinated_summary",
-    "completion",
-    "messages",
-    "text",
-    "target",
-];
+const COLUMNS: [&str; 5] =
+    ["hallucinated_answer", "hallucinated_response", "hallucinated_summary", "completion", "messages"];
+/// Such common words may be in a title too, so they mark a header only where the others find none.
+const PAIR_COLUMNS: [&str; 3] = ["text", "answer", "target"];
 
 #[derive(Deserialize)]
 struct TrainingRow {
@@ -40,10 +35,12 @@ struct TrainingRow {
 /// A source and the text to write from it, as `icd detect` labels them.
 #[derive(Deserialize)]
 struct Pair {
+    #[serde(alias = "contexts", alias = "context", alias = "documents", alias = "knowledge", alias = "passage")]
     source: Option<Strings>,
+    #[serde(alias = "answer")]
     text: Option<String>,
     target: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "read_spans")]
     spans: Vec<Range<usize>>,
 }
 
@@ -86,7 +83,7 @@ impl Encoding<'_> {
         let row: TrainingRow = line.parse(&["messages"])?;
         let is_pair = row.messages.is_none() && row.completion.is_none();
         let pair: Option<Pair> =
-            (is_pair || self.lesson == Lesson::Supported).then(|| line.parse(&["spans"])).transpose()?;
+            (is_pair || self.lesson == Lesson::Supported).then(|| line.parse(&LabelledRow::STRUCTURED)).transpose()?;
         self.encode(row, pair).with_context(|| format!("line {}", line.line))
     }
 
@@ -147,17 +144,27 @@ pub struct Dataset {
 impl Dataset {
     pub fn read(path: &Path, limit: Option<usize>, encoding: &Encoding, scratch: &Path) -> Result<Self> {
         let (mut dataset, mut too_long, mut has_lesson) = (Self::new(scratch)?, 0, false);
-        for row in rows::read(path, &COLUMNS)?.take(limit.unwrap_or(usize::MAX)) {
+        let mut left_out = 0;
+        let rows = rows::read(path, &COLUMNS).or_else(|_| rows::read(path, &[&COLUMNS[..], &PAIR_COLUMNS].concat()))?;
+        for row in rows.take(limit.unwrap_or(usize::MAX)) {
             match encoding.example(&row).with_context(|| path.display().to_string())? {
                 example if example.tokens.len() > encoding.max_tokens => too_long += 1,
                 example => {
                     has_lesson |= example.learnt.contains(&true);
+                    left_out += example.learnt.iter().filter(|learnt| !**learnt).count();
                     dataset.push(&example)?;
                 }
             }
         }
         if too_long > 0 {
             tracing::warn!("{too_long} rows of over {} tokens are left out; raise --max-tokens", encoding.max_tokens);
+        }
+        match (encoding.lesson, left_out) {
+            (Lesson::Supported, 0) => {
+                tracing::warn!("no row has `spans`, so every token is learnt; `icd detect` adds them")
+            }
+            (Lesson::Supported, _) => tracing::info!("{left_out} tokens inside `spans` add nothing to the loss"),
+            _ => {}
         }
         ensure!(has_lesson, "{} has no answer token to learn", path.display());
         Ok(dataset)

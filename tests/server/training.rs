@@ -61,6 +61,8 @@ fn synthetic_rows_are_seeded_whatever_the_file_s_form_and_train_a_detector() {
     train(&data, "encoders/roberta", &desk.at("detector"), &["--max-tokens", "64"]).unwrap();
     let again = train(&data, &desk.at("detector"), &desk.at("again"), &[]).unwrap_err();
     assert_holds(&again, "--mlm-weight 0");
+    let foreign = edited("models/llama", "config.json", json!({}));
+    assert_holds(&train(&data, "encoders/roberta", path(&foreign), &[]).unwrap_err(), "holds another model");
 }
 
 #[test]
@@ -84,6 +86,7 @@ fn each_family_learns_real_labels_and_its_detector_filters_a_corpus() {
         assert!(kept.len() + rejected.len() == 120 && right >= 110, "{family}: {right}");
         let config: Value = icd::files::read_json(format!("{detector}/config.json").as_ref()).unwrap();
         assert_eq!(kept[0]["threshold"], config["icd_detector"]["threshold"]);
+        run(&["finetune", "--data", &desk.at("rejected.jsonl"), "--out", &desk.at("adapter"), "--limit", "4"]).unwrap();
         let (best, rest) = filter(&["--best", "10"]);
         assert!(best.iter().filter(is_clean).count() == 10 && rest.len() == 110 && desk.partial().is_none());
     }

@@ -65,8 +65,14 @@ impl Synthesize {
             count += 1;
         }
         ensure!(count > 0, "{} has no rows", self.data.display());
+        ensure!(!rows::is_table(&self.out), "--out is JSONL, so its name must not end in .csv or .tsv");
         require_writable(&self.out, &self.data)?;
         let rewriter = Rewriter::load(&self.rewriter, self.compute.start()?, self.temperature)?;
+        for pair in pairs()?.flatten() {
+            rewriter
+                .require_fit(&pair.target)
+                .with_context(|| format!("{}: line {}", self.data.display(), pair.line))?;
+        }
         let noise = Noise { mask: self.mask.0, replace: self.replace.0, insert: self.insert.0 };
         let synthesizer = Synthesizer { rewriter, noise, words, seed: self.seed };
 

@@ -65,7 +65,7 @@ pub struct Train {
     /// AdamW's highest rate [default: 0.00002, or 0.0001 with frozen layers]
     #[arg(long, value_name = "RATE", value_parser = check_rate)]
     learning_rate: Option<f64>,
-    /// Longer inputs lose the end of their source
+    /// Longer inputs lose the end of their source, and of a text that takes over half
     #[arg(long, value_name = "N", default_value = "512", value_parser = clap::value_parser!(u16).range(16..))]
     max_tokens: u16,
     #[arg(long, default_value = "0")]
@@ -79,7 +79,7 @@ impl Train {
         ensure!(self.mlm_weight >= 0.0, "--mlm-weight must not be below 0");
         let (placement, loading) = (self.compute.start()?, || format!("cannot load the model `{}`", self.base));
         let base = Base::open(&self.base, self.seed).with_context(loading)?;
-        base.require_other_folder(&self.out)?;
+        base.require_spare_folder(&self.out)?;
         let (tokenizer, layers) = (Tokenizer::load(&base.folder)?, count(&base.config, "num_hidden_layers")?);
         ensure!(self.freeze_layers <= layers, "--freeze-layers is {}, but the model has {layers}", self.freeze_layers);
         let resumable = resumable_file(&self.out, &self.data, &self.identity()?)?;

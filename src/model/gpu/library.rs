@@ -1,7 +1,7 @@
 //! The calls into mistral.rs.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use candle_core::quantized::QTensor;
 use candle_core::{Result, Tensor, bail};
@@ -41,7 +41,12 @@ impl Product {
     }
 
     pub fn multiply(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.forward_autocast(x)
+        // Marlin counts its rows over two dimensions. The others must not get three, or they share one stream's handle.
+        if self.0.name() == "gptq" {
+            self.0.forward_autocast(&x.unsqueeze(0)?)?.squeeze(0)
+        } else {
+            self.0.forward_autocast(x)
+        }
     }
 
     pub fn weight(&self) -> Result<Tensor> {
@@ -60,6 +65,9 @@ pub fn attend_to_pages(
     longest: usize,
 ) -> Result<Tensor> {
     const NO_SOFTCAP: f32 = 1.0;
+    // Each launch first sets the kernel's shared memory, so two threads could undercut each other.
+    static LAUNCHING: Mutex<()> = Mutex::new(());
+    let _launching = LAUNCHING.lock();
     let scale = (queries.dim(2)? as f32).sqrt().recip();
     mistralrs_paged_attn::paged_attention(
         queries, None, None, keys, values, tables, lengths, None, longest, scale, NO_SOFTCAP, None,

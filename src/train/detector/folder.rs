@@ -84,8 +84,11 @@ impl Base {
         write_atomically(&out.join("config.json"), format!("{config:#}\n").as_bytes())
     }
 
-    pub fn require_other_folder(&self, out: &Path) -> Result<()> {
+    /// Fails if writing to `out` would replace this model, or one that is not a detector of ours.
+    pub fn require_spare_folder(&self, out: &Path) -> Result<()> {
         ensure!(out.canonicalize().ok() != self.folder.canonicalize().ok(), "--out must not be the folder of --model");
+        let is_spare = !out.join("config.json").exists() || earlier_record(out).is_some();
+        ensure!(is_spare, "{} holds another model; name another --out", out.display());
         Ok(())
     }
 }

@@ -22,6 +22,8 @@ pub struct Example {
     /// Each token of the text, in code points, and whether it is hallucinated.
     pub tokens: Vec<(Range<usize>, bool)>,
     pub words: Vec<(Range<usize>, bool)>,
+    /// Whether the source and the text do not fit together.
+    pub is_cut: bool,
 }
 
 /// A sequence, and the class to learn at some of its positions, in rising order.
@@ -53,13 +55,14 @@ impl Layout<'_> {
         };
         let (source, (mut text, offsets)) =
             (encode(&plain_prompt(&passages, row.question.as_deref()))?.0, encode(&row.text)?);
+        let is_cut = source.len() + offsets.len() > self.room()?;
         // As when serving, a long text has at least half the room.
         text.truncate((self.room()? / 2).max(self.room()?.saturating_sub(source.len())));
         let label = |range: Range<usize>| (range.clone(), touches(&row.spans, &range));
         let tokens: Vec<_> = in_code_points(&row.text, &offsets[..text.len()]).into_iter().map(label).collect();
         let read = tokens.last().map_or(0, |(range, _)| range.end);
         let words = blank_separated(&row.text).into_iter().filter(|word| word.start < read).map(label).collect();
-        Ok(Example { source, target: encode(row.true_target().unwrap_or_default())?.0, text, tokens, words })
+        Ok(Example { source, target: encode(row.true_target().unwrap_or_default())?.0, text, tokens, words, is_cut })
     }
 
     /// The tokens left once a pair is framed.

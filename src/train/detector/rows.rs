@@ -48,6 +48,7 @@ impl Rows {
     ) -> Result<Self> {
         let mut rows = Self { training: Spool::new(scratch)?, count: 0, has_targets: false, validation: Vec::new() };
         let (mut held_out, mut wanted, mut classes) = (HashSet::new(), 0, HashSet::new());
+        let mut cut = 0;
         match validation {
             Validation::HeldOut(count) => wanted = *count,
             Validation::File(file) => {
@@ -66,9 +67,17 @@ impl Rows {
                 continue;
             }
             classes.extend(example.tokens.iter().map(|(_, is_bad)| *is_bad));
+            cut += usize::from(example.is_cut);
             rows.has_targets |= example.has_target();
             rows.training.put(rows.count, &serde_json::to_vec(&example)?)?;
             rows.count += 1;
+        }
+        if cut > 0 {
+            tracing::warn!(
+                "{cut} of {} rows are cut to {} tokens, which may hide what supports them",
+                rows.count,
+                layout.max_tokens
+            );
         }
         ensure!(
             classes.len() == 2,

@@ -22,7 +22,7 @@ const MOST_WORDS: usize = 1000;
 #[derive(Clone, Deserialize)]
 pub struct Pair {
     #[serde(skip)]
-    line: usize,
+    pub line: usize,
     source: Strings,
     question: Option<String>,
     pub target: String,
@@ -63,10 +63,7 @@ impl Synthesizer {
             (self.noise.apply(&pair.target, &self.words, &mut rng), rng.random())
         });
         let noised: Vec<_> = noised.collect();
-        let inputs = noised.iter().zip(copies).map(|((words, seed), (pair, _))| {
-            let tokens = self.rewriter.encode(words).map_err(|error| error.context(format!("line {}", pair.line)));
-            Ok((tokens?, *seed))
-        });
+        let inputs = noised.iter().map(|(words, seed)| Ok((self.rewriter.encode(words)?, *seed)));
         let texts = self.rewriter.rewrite(&inputs.collect::<Result<Vec<_>>>()?, report)?;
         let rows = copies.iter().zip(&noised).zip(texts).map(|(((pair, copy), (words, _)), text)| {
             let mut passages = pair.source.clone().into_vec();

@@ -55,13 +55,19 @@ impl Rewriter {
                 Some(_) => tokens.extend(self.tokenizer.encode_text(&text[usize::from(tokens.is_empty())..])?.0),
             }
         }
-        let (tokens, limit) = (self.tokenizer.frame(&tokens)?, self.model.context);
-        ensure!(
-            tokens.len() <= limit,
-            "the noised target has {} tokens, and the model reads {limit}; split it",
-            tokens.len()
-        );
-        Ok(tokens)
+        // The target itself fits, so only what noise added is lost.
+        tokens.truncate(self.room()?);
+        self.tokenizer.frame(&tokens)
+    }
+
+    pub fn require_fit(&self, target: &str) -> Result<()> {
+        let (tokens, room) = (self.tokenizer.encode_text(target)?.0.len(), self.room()?);
+        ensure!(tokens <= room, "`target` has {tokens} tokens, and the model reads {room}; split it");
+        Ok(())
+    }
+
+    fn room(&self) -> Result<usize> {
+        Ok(self.model.context.saturating_sub(self.tokenizer.frame(&[])?.len()))
     }
 
     /// A rewrite of each `(tokens, seed)`. It reports how many each batch finished.
