@@ -27,7 +27,7 @@ fn main() -> std::io::Result<()> {
     println!("{threads} threads read memory at {:.1} GB/s", size_of_val(&values[..]) as f64 / seconds / 1e9);
 
     let fill = |output: usize, weights: &mut [f32]| weights.fill(output as f32 * 1e-5);
-    for format in [Format::Q8, Format::Bf16] {
+    for (name, format) in [("q4", Format::Q4), ("q8", Format::Q8), ("bf16", Format::Bf16)] {
         let shapes = LAYER.iter().cycle().take(32 * LAYER.len()).chain([&HEAD]);
         let matrices = shapes.map(|&shape| Matrix::pack(format, shape, fill)).collect::<Result<Vec<_>, _>>()?;
         let weights: usize = matrices.iter().map(|matrix| matrix.outputs() * matrix.inputs()).sum();
@@ -37,7 +37,7 @@ fn main() -> std::io::Result<()> {
                 matrices.iter().for_each(|matrix| drop(black_box(matrix.multiply(&values[..rows * matrix.inputs()]))));
             });
             let (read, multiplied) = (bytes as f64 / seconds / 1e9, (rows * weights) as f64 / seconds / 1e9);
-            println!("{format:?} {rows:3} rows: {:7.1} ms, {read:4.1} GB/s, {multiplied:5.1} GMAC/s", seconds * 1e3);
+            println!("{name} {rows:3} rows: {:7.1} ms, {read:4.1} GB/s, {multiplied:5.1} GMAC/s", seconds * 1e3);
         }
     }
     Ok(())

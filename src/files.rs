@@ -1,5 +1,6 @@
 //! Reading small files, and writing files so that an interrupt loses nothing.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -19,9 +20,37 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).with_context(|| format!("cannot parse {}", path.display()))
 }
 
-/// Like [`read_json`], with the default for a file that does not exist.
-pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    if path.exists() { read_json(path) } else { Ok(T::default()) }
+/// A model's small files: those in its folder, and those that were made for it in memory.
+#[derive(Default)]
+pub struct Papers {
+    folder: Option<PathBuf>,
+    made: HashMap<&'static str, String>,
+}
+
+impl Papers {
+    pub fn of(folder: &Path) -> Self {
+        Self { folder: Some(folder.into()), ..Self::default() }
+    }
+
+    pub fn with(mut self, name: &'static str, contents: impl ToString) -> Self {
+        self.made.insert(name, contents.to_string());
+        self
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.made.contains_key(name) || self.folder.iter().any(|folder| folder.join(name).exists())
+    }
+
+    pub fn text(&self, name: &str) -> Result<String> {
+        let from_folder = || read_text(&self.folder.as_ref().with_context(|| format!("it has no {name}"))?.join(name));
+        self.made.get(name).cloned().map_or_else(from_folder, Ok)
+    }
+
+    /// The default stands for a file that does not exist.
+    pub fn optional_json<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        let parse = || serde_json::from_str(&self.text(name)?).with_context(|| format!("cannot parse {name}"));
+        if self.has(name) { parse() } else { Ok(T::default()) }
+    }
 }
 
 fn scratch_beside(path: &Path) -> Result<NamedTempFile> {

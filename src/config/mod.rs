@@ -116,7 +116,7 @@ checked_number!(
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Model")]
 pub struct ModelSettings {
-    /// The original model: a Hugging Face id or a folder
+    /// The original model: a Hugging Face id, a folder, a GGUF file, or `owner/name:file.gguf`
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     pub model: String,
     /// A PEFT LoRA adapter for the original model. The weak model has it too, unless --weak-model is set
@@ -149,7 +149,7 @@ pub struct ModelSettings {
     /// Which engine runs the model
     #[arg(long, value_enum, default_value = "auto")]
     pub engine: EngineKind,
-    /// How weights are held; auto is q8 on the CPU and none on a GPU
+    /// How weights are held; auto is q8 on the CPU, none on a GPU, and as it is for a GGUF file
     #[arg(long, value_enum, default_value = "auto")]
     pub quant: Quant,
     /// Where the model runs; auto takes a GPU if there is one

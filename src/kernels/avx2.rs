@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::q8::{Block, GROUP};
+use half::f16;
+
+use super::memory::CACHE_LINE;
+use super::quantized::{Block, GROUP, Levels, PAIRS};
 use super::{Element, LANES, Lanes};
 
 /// How far ahead of the arithmetic weights are requested from memory.
@@ -45,7 +48,11 @@ pub fn float_tile<'a, const R: usize, E: Element>(
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
+pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+    x: &[i16],
+    group_sums: &[f32],
+    panel: &[Block<L, SCALES, OFFSETS>],
+) -> [Lanes; R] {
     let stride = panel.len() * GROUP;
     assert!(R * stride <= x.len());
     let mut totals = [[_mm256_setzero_ps(); 2]; R];
@@ -54,11 +61,12 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
         // Unrolled by hand, so that every address is a register plus a constant.
         macro_rules! add_pairs {
             ($($pair:literal)*) => {$(
-                if $pair % 2 == 0 {
-                    prefetch_ahead_of(&block.pairs[$pair]);
+                let byte = $pair * size_of::<L>() / PAIRS;
+                if byte % CACHE_LINE == 0 {
+                    prefetch_ahead_of(&bytemuck::bytes_of(&block.levels)[byte]);
                 }
-                let weights = bytemuck::cast::<_, [__m128i; 2]>(block.pairs[$pair]);
-                let weights = [_mm256_cvtepi8_epi16(weights[0]), _mm256_cvtepi8_epi16(weights[1])];
+                // SAFETY: this function needs AVX2 too.
+                let weights = unsafe { block.levels.widen::<$pair>() };
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let at = row * stride + group * GROUP + 2 * $pair;
                     // SAFETY: asserted above.
@@ -68,17 +76,35 @@ pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
                 }
             )*};
         }
-        add_pairs!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        add_pairs!(0 1 2 3 4 5 6 7);
+        if SCALES == 2 {
+            add_scaled(&mut totals, &block.scales[0], |row, side| _mm256_cvtepi32_ps(sums[row][side]));
+            sums = [[_mm256_setzero_si256(); 2]; R];
+        }
+        add_pairs!(8 9 10 11 12 13 14 15);
         prefetch_ahead_of(&block.scales);
-        let scales = bytemuck::cast::<_, [__m128i; 2]>(block.scales);
-        for side in 0..2 {
-            let scales = _mm256_cvtph_ps(scales[side]);
-            for (totals, sums) in totals.iter_mut().zip(&sums) {
-                totals[side] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[side]), scales, totals[side]);
-            }
+        add_scaled(&mut totals, &block.scales[SCALES - 1], |row, side| _mm256_cvtepi32_ps(sums[row][side]));
+        for offsets in &block.offsets {
+            add_scaled(&mut totals, offsets, |row, _| _mm256_set1_ps(group_sums[row * panel.len() + group]));
         }
     }
     bytemuck::cast(totals)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn add_scaled<const R: usize>(
+    totals: &mut [[__m256; 2]; R],
+    scales: &[f16; LANES],
+    sum: impl Fn(usize, usize) -> __m256,
+) {
+    let scales = bytemuck::cast::<_, [__m128i; 2]>(*scales);
+    for side in 0..2 {
+        let scales = _mm256_cvtph_ps(scales[side]);
+        for (row, totals) in totals.iter_mut().enumerate() {
+            totals[side] = _mm256_fmadd_ps(sum(row, side), scales, totals[side]);
+        }
+    }
 }
 
 #[inline]

@@ -6,7 +6,8 @@ use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-use super::{LANES, Lanes, portable, q8};
+use super::quantized::{Block, Levels};
+use super::{LANES, Lanes, portable};
 
 /// An instruction set that this processor has. Holding one is the proof, so callers need no `unsafe`.
 #[derive(Clone, Copy, Debug)]
@@ -59,10 +60,15 @@ impl Isa {
         dispatch!(self, float_tile(x, stride, pieces))
     }
 
-    /// Multiplies `R` consecutive rows of quantized activations by a q8 panel.
+    /// Multiplies `R` consecutive rows of quantized activations by a quantized panel.
     #[inline(always)]
-    pub(super) fn q8_tile<const R: usize>(self, x: &[i16], panel: &[q8::Block]) -> [Lanes; R] {
-        dispatch!(self, q8_tile(x, panel))
+    pub(super) fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+        self,
+        x: &[i16],
+        group_sums: &[f32],
+        panel: &[Block<L, SCALES, OFFSETS>],
+    ) -> [Lanes; R] {
+        dispatch!(self, quantized_tile(x, group_sums, panel))
     }
 }
 

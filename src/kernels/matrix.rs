@@ -11,7 +11,7 @@ use half::{bf16, f16};
 
 use super::memory::WeightBuffer;
 use super::pool::{self, Disjoint};
-use super::q8::{Activations, Block, GROUP};
+use super::quantized::{Activations, Block, Bytes, GROUP, Group, Nibbles};
 use super::{Element, Isa, LANES, Lanes, TILE_ROWS, even_runs, with_rows};
 
 /// Rows that cross a task's panels together, few enough to stay in the L2 cache.
@@ -24,28 +24,68 @@ pub enum Format {
     F32,
     F16,
     Bf16,
-    Q8,
+    Quantized(Quantized),
 }
 
-/// Evaluates `$float` with `$element` as the format's float type, or `$q8`.
+/// What the groups of a quantized matrix hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quantized {
+    /// Levels of eight bits, and not of four.
+    pub bytes: bool,
+    pub two_scales: bool,
+    pub offset: bool,
+}
+
+impl Quantized {
+    pub const Q4: Self = Self { bytes: false, two_scales: false, offset: false };
+    pub const Q8: Self = Self { bytes: true, ..Self::Q4 };
+
+    /// The smallest form that holds the groups of both.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes | other.bytes,
+            two_scales: self.two_scales | other.two_scales,
+            offset: self.offset | other.offset,
+        }
+    }
+
+    #[inline(always)]
+    pub fn group(self, weights: &[f32; GROUP]) -> Group {
+        if self.bytes { Group::of_8_bits(weights) } else { Group::of_4_bits(weights) }
+    }
+}
+
+/// Evaluates `$float` with `$element` as the format's float type, or `$quantized` with `$block` as its block.
 macro_rules! by_format {
-    ($format:expr, $element:ident => $float:expr, Q8 => $q8:expr) => {
+    ($format:expr, $element:ident => $float:expr, $block:ident => $quantized:expr) => {
         match $format {
             Format::F32 => by_format!($element = f32, $float),
             Format::F16 => by_format!($element = f16, $float),
             Format::Bf16 => by_format!($element = bf16, $float),
-            Format::Q8 => $q8,
+            Format::Quantized(Quantized { bytes, two_scales, offset }) => match (bytes, two_scales, offset) {
+                (false, false, false) => by_format!($block = Block<Nibbles, 1, 0>, $quantized),
+                (false, false, true) => by_format!($block = Block<Nibbles, 1, 1>, $quantized),
+                (true, false, false) => by_format!($block = Block<Bytes, 1, 0>, $quantized),
+                (true, false, true) => by_format!($block = Block<Bytes, 1, 1>, $quantized),
+                (_, true, false) => by_format!($block = Block<Bytes, 2, 0>, $quantized),
+                (_, true, true) => by_format!($block = Block<Bytes, 2, 1>, $quantized),
+            },
         }
     };
-    ($element:ident = $type:ty, $float:expr) => {{
-        type $element = $type;
-        $float
+    ($name:ident = $type:ty, $body:expr) => {{
+        #[allow(dead_code)]
+        type $name = $type;
+        $body
     }};
 }
 
 impl Format {
-    fn panel_bytes(self, inputs: usize) -> usize {
-        by_format!(self, E => inputs * size_of::<[E; LANES]>(), Q8 => inputs.div_ceil(GROUP) * size_of::<Block>())
+    pub const Q4: Self = Self::Quantized(Quantized::Q4);
+    pub const Q8: Self = Self::Quantized(Quantized::Q8);
+
+    #[inline(always)]
+    pub fn panel_bytes(self, inputs: usize) -> usize {
+        by_format!(self, E => inputs * size_of::<[E; LANES]>(), B => inputs.div_ceil(GROUP) * size_of::<B>())
     }
 }
 
@@ -72,17 +112,26 @@ impl Matrix {
         (outputs, inputs): (usize, usize),
         read: impl Fn(usize, &mut [f32]) + Sync,
     ) -> io::Result<Self> {
-        let isa = Isa::best();
-        let panel_bytes = format.panel_bytes(inputs);
+        Self::pack_groups(format, (outputs, inputs), |output, weights, _| {
+            read(output, weights);
+            false
+        })
+    }
+
+    /// Like [`Self::pack`]. If `read` gives true, it wrote the output's groups, which must fit the format, instead.
+    pub fn pack_groups(
+        format: Format,
+        (outputs, inputs): (usize, usize),
+        read: impl Fn(usize, &mut [f32], &mut [Group]) -> bool + Sync,
+    ) -> io::Result<Self> {
+        let (isa, panel_bytes) = (Isa::best(), format.panel_bytes(inputs));
         let mut panels = WeightBuffer::zeroed(outputs.div_ceil(LANES) * panel_bytes)?;
         pool::for_each_row(panels.as_mut_slice::<u8>(), panel_bytes, |index, panel| {
             let mut weights = vec![0.0; inputs.next_multiple_of(GROUP)];
+            let mut groups = vec![Group::default(); inputs.div_ceil(GROUP)];
             for lane in 0..LANES.min(outputs - index * LANES) {
-                read(index * LANES + lane, &mut weights[..inputs]);
-                isa.vectorized(
-                    #[inline(always)]
-                    || set_column(format, panel, lane, &weights),
-                );
+                let has_groups = read(index * LANES + lane, &mut weights[..inputs], &mut groups);
+                set_column(isa, format, (panel, lane), (!has_groups).then_some(&weights), &mut groups);
             }
         });
         Ok(Self { panels, bias: Vec::new(), format, outputs, inputs, isa })
@@ -120,8 +169,8 @@ impl Matrix {
         let (index, lane) = (output / LANES, output % LANES);
         by_format!(self.format,
             E => weights.iter_mut().zip(self.panel::<[E; LANES]>(index)).for_each(|(w, row)| *w = row[lane].widen()),
-            Q8 => for (weights, block) in weights.chunks_mut(GROUP).zip(self.panel::<Block>(index)) {
-                weights.iter_mut().zip(block.column(lane)).for_each(|(weight, value)| *weight = value);
+            B => for (weights, block) in weights.chunks_mut(GROUP).zip(self.panel::<B>(index)) {
+                weights.iter_mut().zip(block.column(lane).weights()).for_each(|(weight, value)| *weight = value);
             }
         );
     }
@@ -129,7 +178,9 @@ impl Matrix {
     pub fn transposed(&self) -> io::Result<Self> {
         let mut weights = vec![0.0; self.outputs * self.inputs];
         pool::for_each_row(&mut weights, self.inputs, |output, weights| self.read(output, weights));
-        Self::pack(self.format, (self.inputs, self.outputs), |input, column| {
+        // Quantizing again, along the other axis, to four bits would double the error.
+        let format = if let Format::Quantized(_) = self.format { Format::Q8 } else { self.format };
+        Self::pack(format, (self.inputs, self.outputs), |input, column| {
             column
                 .iter_mut()
                 .zip(weights[input..].iter().step_by(self.inputs))
@@ -195,7 +246,7 @@ impl Matrix {
 
     fn prepare<'a>(&self, x: &'a [f32]) -> Input<'a> {
         match self.format {
-            Format::Q8 => Input::Quantized(Activations::quantize(self.isa, x, self.inputs)),
+            Format::Quantized(form) => Input::Quantized(Activations::quantize(self.isa, x, self.inputs, form.offset)),
             _ => Input::Float(x),
         }
     }
@@ -220,10 +271,15 @@ impl Matrix {
         match input {
             Input::Float(x) => by_format!(self.format,
                 E => self.isa.float_tile::<R, E>(&x[first * self.inputs..], self.inputs, [self.panel(panel)].into_iter()),
-                Q8 => unreachable!("q8 weights take quantized input")
+                B => unreachable!("quantized weights take quantized input")
             ),
             Input::Quantized(x) => {
-                let mut tile = self.isa.q8_tile::<R>(&x.levels[first * x.stride..], self.panel(panel));
+                let (levels, sums) =
+                    (&x.levels[first * x.stride..], x.sums.get(first * x.stride / GROUP..).unwrap_or_default());
+                let mut tile: [Lanes; R] = by_format!(self.format,
+                    E => unreachable!("float weights take float input"),
+                    B => self.isa.quantized_tile(levels, sums, self.panel::<B>(panel))
+                );
                 for (lanes, scale) in tile.iter_mut().zip(&x.scales[first..]) {
                     lanes.iter_mut().for_each(|value| *value *= scale);
                 }
@@ -233,15 +289,32 @@ impl Matrix {
     }
 }
 
-#[inline(always)]
-fn set_column(format: Format, panel: &mut [u8], lane: usize, weights: &[f32]) {
-    by_format!(format,
-        E => for (row, &weight) in bytemuck::cast_slice_mut::<_, [E; LANES]>(panel).iter_mut().zip(weights) {
-            row[lane] = E::narrow(weight);
+/// From `weights` if there are any, else from `groups`.
+fn set_column(
+    isa: Isa,
+    format: Format,
+    (panel, lane): (&mut [u8], usize),
+    weights: Option<&[f32]>,
+    groups: &mut [Group],
+) {
+    let weights = weights.unwrap_or_default();
+    isa.vectorized(
+        #[inline(always)]
+        || {
+            if let Format::Quantized(form) = format {
+                for (group, weights) in groups.iter_mut().zip(weights.as_chunks().0) {
+                    *group = form.group(weights);
+                }
+            }
+            by_format!(format,
+                E => for (row, &weight) in bytemuck::cast_slice_mut::<_, [E; LANES]>(panel).iter_mut().zip(weights) {
+                    row[lane] = E::narrow(weight);
+                },
+                B => for (block, group) in bytemuck::cast_slice_mut::<_, B>(panel).iter_mut().zip(&*groups) {
+                    block.set_column(lane, group);
+                }
+            );
         },
-        Q8 => for (block, group) in bytemuck::cast_slice_mut::<_, Block>(panel).iter_mut().zip(weights.as_chunks().0) {
-            block.set_column(lane, group);
-        }
     );
 }
 
@@ -256,7 +329,7 @@ mod tests {
 
         #[test]
         fn products_match_a_scalar_twin_and_ignore_the_batch(
-            format in prop::sample::select(vec![Format::F32, Format::F16, Format::Bf16, Format::Q8]),
+            format in prop::sample::select(vec![Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4]),
             isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
             (rows, outputs, inputs) in (1..70usize, 1..90usize, 1..150usize),
         ) {
@@ -264,10 +337,10 @@ mod tests {
             let read = |output: usize, out: &mut [f32]| out.copy_from_slice(&weights[output * inputs..][..inputs]);
             let matrix = Matrix { isa, ..Matrix::pack(format, (outputs, inputs), read).unwrap() };
             let product = matrix.multiply(&x);
-            let mut stored = vec![0.0; inputs];
+            let (mut stored, rounding) = (vec![0.0; inputs], if format == Format::Q4 { 0.2 } else { 0.005 });
             for (output, weights) in weights.chunks(inputs).enumerate() {
                 matrix.read(output, &mut stored);
-                prop_assert!(stored.iter().zip(weights).all(|(stored, weight)| (stored - weight).abs() < 0.005));
+                prop_assert!(stored.iter().zip(weights).all(|(stored, weight)| (stored - weight).abs() < rounding));
                 for (row, x) in x.chunks(inputs).enumerate() {
                     let expected: f32 = x.iter().zip(&stored).map(|(x, weight)| x * weight).sum();
                     prop_assert!((product[row * outputs + output] - expected).abs() < 1e-3);
@@ -277,6 +350,39 @@ mod tests {
             for (x, batched) in x.chunks(inputs).zip(product.chunks(outputs)) {
                 prop_assert_eq!(matrix.multiply(x), batched);
                 prop_assert_eq!(matrix.multiply_sparse(x, &chosen), batched.iter().step_by(7).copied().collect::<Vec<_>>());
+            }
+        }
+
+        #[test]
+        fn given_groups_are_kept_whole_and_multiplied_exactly(
+            (bytes, two_scales, offset) in any::<(bool, bool, bool)>(),
+            isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
+            (rows, outputs, groups) in (1..9usize, 1..40usize, 1..5usize),
+        ) {
+            let group = |seed: usize| {
+                let drawn = noise(GROUP + 3, seed as u64);
+                let [first, second, shift] = [0, 1, 2].map(|at| (drawn[GROUP + at] * 64.0).round() / 1024.0);
+                Group {
+                    levels: std::array::from_fn(|at| (drawn[at] * if bytes { 128.0 } else { 8.0 }).floor() as i8),
+                    scales: [first, if two_scales { second } else { first }],
+                    offset: if offset { shift } else { 0.0 },
+                }
+            };
+            let (format, inputs) = (Format::Quantized(Quantized { bytes, two_scales, offset }), groups * GROUP);
+            let read = |output: usize, _: &mut [f32], out: &mut [Group]| {
+                out.iter_mut().zip(output * groups..).for_each(|(out, seed)| *out = group(seed));
+                true
+            };
+            let matrix = Matrix { isa, ..Matrix::pack_groups(format, (outputs, inputs), read).unwrap() };
+            let (x, mut stored) = (noise(rows * inputs, 2), vec![0.0; inputs]);
+            let product = matrix.multiply(&x);
+            for output in 0..outputs {
+                matrix.read(output, &mut stored);
+                prop_assert_eq!(&stored, &(output * groups..).take(groups).flat_map(|seed| group(seed).weights()).collect::<Vec<_>>());
+                for (row, x) in x.chunks(inputs).enumerate() {
+                    let expected: f32 = x.iter().zip(&stored).map(|(x, weight)| x * weight).sum();
+                    prop_assert!((product[row * outputs + output] - expected).abs() < 5e-3);
+                }
             }
         }
     }

@@ -9,7 +9,7 @@ use memmap2::{Mmap, MmapMut, MmapRaw};
 
 const HUGE_PAGE: usize = 2 << 20;
 const ARENA_BYTES: usize = 64 << 20;
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Maps a checkpoint file for reading.
 pub fn map_file(file: &File) -> io::Result<Mmap> {

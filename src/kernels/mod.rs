@@ -15,12 +15,13 @@ mod matrix;
 mod memory;
 pub mod pool;
 mod portable;
-mod q8;
+mod quantized;
 pub mod vector;
 
 pub use isa::{Element, Isa};
-pub use matrix::{Format, Matrix};
+pub use matrix::{Format, Matrix, Quantized};
 pub use memory::map_file;
+pub use quantized::{GROUP, Group};
 
 /// Output columns in a weight panel, and tokens in a KV block: two AVX2 registers of `f32`.
 pub const LANES: usize = 16;

@@ -1,6 +1,6 @@
 //! Register tiles in plain Rust, shaped so that the compiler can vectorise them for any processor.
 
-use super::q8::{Block, GROUP};
+use super::quantized::{Block, GROUP, Levels, PAIRS};
 use super::{Element, LANES, Lanes};
 
 #[inline(always)]
@@ -25,21 +25,32 @@ pub fn float_tile<'a, const R: usize, E: Element>(
     sums
 }
 
-pub fn q8_tile<const R: usize>(x: &[i16], panel: &[Block]) -> [Lanes; R] {
+pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+    x: &[i16],
+    group_sums: &[f32],
+    panel: &[Block<L, SCALES, OFFSETS>],
+) -> [Lanes; R] {
     let mut totals = [[0.0; LANES]; R];
+    let add_scaled = |totals: &mut Lanes, scales: &[half::f16; LANES], sums: Lanes| {
+        let mut widened = [0.0; LANES];
+        Element::widen_all(scales, &mut widened);
+        (0..LANES).for_each(|lane| totals[lane] += sums[lane] * widened[lane]);
+    };
     for (group, block) in panel.iter().enumerate() {
-        let mut scales = [0.0; LANES];
-        Element::widen_all(&block.scales, &mut scales);
         for (row, totals) in totals.iter_mut().enumerate() {
             let inputs = x[(row * panel.len() + group) * GROUP..][..GROUP].as_chunks::<2>().0;
-            let mut sums = [0i32; LANES];
-            for (input, weights) in inputs.iter().zip(&block.pairs) {
-                for (sum, weight) in sums.iter_mut().zip(weights) {
-                    *sum += i32::from(input[0]) * i32::from(weight[0]) + i32::from(input[1]) * i32::from(weight[1]);
+            for (part, scales) in block.scales.iter().enumerate() {
+                let mut sums = [0i32; LANES];
+                for (pair, input) in inputs.iter().enumerate().skip(part * PAIRS / SCALES).take(PAIRS / SCALES) {
+                    for (lane, sum) in sums.iter_mut().enumerate() {
+                        let weight = block.levels.pair(pair, lane);
+                        *sum += i32::from(input[0]) * i32::from(weight[0]) + i32::from(input[1]) * i32::from(weight[1]);
+                    }
                 }
+                add_scaled(totals, scales, sums.map(|sum| sum as f32));
             }
-            for lane in 0..LANES {
-                totals[lane] += sums[lane] as f32 * scales[lane];
+            for offsets in &block.offsets {
+                add_scaled(totals, offsets, [group_sums[row * panel.len() + group]; LANES]);
             }
         }
     }

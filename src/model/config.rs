@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::rope::Rope;
-use crate::files::read_json;
+use crate::files::Papers;
 use crate::kernels::attention::Heads;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,7 @@ enum Family {
     Mistral,
     Qwen2,
     Qwen3,
+    Baichuan,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +52,10 @@ pub struct DecoderConfig {
     pub norm_epsilon: f32,
     pub tied_head: bool,
     pub normalizes_heads: bool,
+    /// Whether queries, keys and values come from one module.
+    pub packs_attention: bool,
+    /// Whether the head's rows count only by their direction.
+    pub has_unit_head: bool,
     /// What a GPU computes in.
     pub dtype: DType,
     /// The settings of a GPTQ, AWQ or FP8 checkpoint.
@@ -62,7 +67,11 @@ pub struct DecoderConfig {
 
 impl DecoderConfig {
     pub fn load(folder: &Path) -> Result<Self> {
-        Self::parse(&read_json(&folder.join("config.json"))?).context("config.json")
+        Self::read(&Papers::of(folder))
+    }
+
+    pub fn read(papers: &Papers) -> Result<Self> {
+        Self::parse(&papers.optional_json("config.json")?).context("config.json")
     }
 
     pub fn layers(&self) -> usize {
@@ -75,7 +84,14 @@ impl DecoderConfig {
             Some("mistral") => Family::Mistral,
             Some("qwen2") => Family::Qwen2,
             Some("qwen3") => Family::Qwen3,
-            _ => bail!("`model_type` {} is not implemented; llama, mistral, qwen2 and qwen3 are", json["model_type"]),
+            Some("baichuan") if json["hidden_size"] == 5120 => {
+                bail!("Baichuan's 13B layout, with ALiBi, is not implemented")
+            }
+            Some("baichuan") => Family::Baichuan,
+            _ => bail!(
+                "`model_type` {} is not implemented; llama, mistral, qwen2, qwen3 and baichuan are",
+                json["model_type"]
+            ),
         };
         refuse_settings(json, &["rope_interleaved", "attn_logit_softcapping"])?;
         refuse_settings(json, &["final_logit_softcapping", "dual_chunk_attention_config", "attention_chunk_size"])?;
@@ -110,6 +126,9 @@ impl DecoderConfig {
             norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
             tied_head: fields.tie_word_embeddings.unwrap_or(false),
             normalizes_heads: family == Family::Qwen3,
+            packs_attention: family == Family::Baichuan,
+            // Only its vocabulary tells the first Baichuan, whose head is plain, from the second.
+            has_unit_head: family == Family::Baichuan && fields.vocab_size != 64_000,
             dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
                 Some("float32") => DType::F32,
                 Some("float16") => DType::F16,
@@ -151,7 +170,7 @@ fn windows(family: Family, fields: &Fields, json: &Value) -> Result<Vec<Option<u
     // As in transformers, an absent window is 4096 and a null one is none.
     let stated = if json.get("sliding_window").is_some() { fields.sliding_window } else { Some(4096) };
     let (window, first_windowed) = match family {
-        Family::Llama => (refuse_settings(json, &["sliding_window"]).map(|()| None)?, 0),
+        Family::Llama | Family::Baichuan => (refuse_settings(json, &["sliding_window"]).map(|()| None)?, 0),
         Family::Mistral => (stated, 0),
         Family::Qwen2 | Family::Qwen3 => {
             (stated.filter(|_| fields.use_sliding_window == Some(true)), fields.max_window_layers.unwrap_or(28))

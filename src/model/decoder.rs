@@ -1,4 +1,4 @@
-//! The decoder of the Llama, Mistral, Qwen2 and Qwen3 families, over a flat `[tokens, hidden]` batch.
+//! The decoder of the Llama, Mistral, Qwen and Baichuan families, over a flat `[tokens, hidden]` batch.
 //!
 //! A layer comes in two halves, and its caller puts attention between them.
 
@@ -44,6 +44,9 @@ impl Site {
         };
         match self {
             Self::Embedding => (vec![("model.embed_tokens".into(), vocabulary)], hidden),
+            Self::QueryKeyValue(layer) if config.packs_attention => {
+                (vec![(format!("model.layers.{layer}.self_attn.W_pack"), queries + 2 * keys)], hidden)
+            }
             Self::QueryKeyValue(layer) => {
                 (named(layer, "self_attn", &[("q", queries), ("k", keys), ("v", keys)]), hidden)
             }

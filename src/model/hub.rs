@@ -5,58 +5,100 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::api::sync::{ApiBuilder, ApiError};
 use hf_hub::{Cache, Repo, RepoType};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
 use ureq::RedirectAuthHeaders;
 
+use super::gguf::is_gguf;
 use crate::files::{copy_atomically, read_json, write_atomically};
 
 /// A caching mirror may fetch a whole file before it sends a byte.
 const STALL: Duration = Duration::from_secs(300);
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// The single file and the index of shards, for each format in the order that we prefer them.
+const WEIGHTS: [[&str; 2]; 2] =
+    [["model.safetensors", "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const SENTENCE_PIECE: &str = "tokenizer.model";
+const CONFIG: &str = "config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const MODEL_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL_FILES: [&str; 5] =
-    ["generation_config.json", TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", INDEX];
+const OPTIONAL_FILES: [&str; 6] = [
+    "generation_config.json",
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    WEIGHTS[0][1],
+    WEIGHTS[1][1],
+];
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
+/// Whether a folder, or a repository on the hub, has a file.
+type Has<'a> = &'a dyn Fn(&str) -> bool;
+
+/// A model's folder or GGUF file, downloaded if need be. `owner/name:file.gguf` is a file on the hub.
+pub fn language_model(name: &str) -> Result<PathBuf> {
+    let path = Path::new(name);
+    let file = match name.split_once(':') {
+        _ if !is_gguf(path) || path.is_dir() => return model_folder(name),
+        _ if path.exists() => Ok(path.into()),
+        Some((repository, file)) if is_hub_id(repository) && file.split('/').all(is_hub_name) => {
+            fetch(repository, &|_, _| Ok(vec![file.into()])).map(|folder| folder.join(file))
+        }
+        _ => Err(anyhow!("there is no such file, and it is not of the form `owner/name:file.gguf`")),
+    };
+    file.with_context(|| format!("cannot get the model `{name}`"))
+}
 
 /// The folder of a model, downloaded if need be.
 pub fn model_folder(name: &str) -> Result<PathBuf> {
-    fetch(name, &MODEL_FILES, weight_files).with_context(|| format!("cannot get the model `{name}`"))
+    let needed = |folder: &Path, has: Has| {
+        let small = [CONFIG, first_of([TOKENIZER, SENTENCE_PIECE], has)].map(String::from);
+        Ok(small.into_iter().chain(weight_files(folder, has)?).collect())
+    };
+    fetch(name, &needed).with_context(|| format!("cannot get the model `{name}`"))
 }
 
 /// The folder of a PEFT adapter, downloaded if need be.
 pub fn adapter_folder(name: &str) -> Result<PathBuf> {
-    let weights = |_: &Path| Ok(BTreeSet::from([ADAPTER_FILES[1].to_owned()]));
-    fetch(name, &ADAPTER_FILES[..1], weights).with_context(|| format!("cannot get the adapter `{name}`"))
+    let needed = |_: &Path, has: Has| Ok(vec![ADAPTER_FILES[0].into(), adapter_weights(has).into()]);
+    fetch(name, &needed).with_context(|| format!("cannot get the adapter `{name}`"))
 }
 
-/// The names of a model's safetensors files.
-pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+pub(super) fn adapter_weights(has: Has) -> &'static str {
+    first_of([ADAPTER_FILES[1], "adapter_model.bin"], has)
+}
+
+/// The first file that is there, or else the first.
+fn first_of<const N: usize>(files: [&'static str; N], has: Has) -> &'static str {
+    files.into_iter().find(|file| has(file)).unwrap_or(files[0])
+}
+
+/// The names of the files that hold a model's weights. Any index must be in `folder` already.
+pub(super) fn weight_files(folder: &Path, has: Has) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: HashMap<String, String>,
     }
-    if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
-        return Ok(BTreeSet::from([WEIGHTS.to_owned()]));
+    let index = first_of([WEIGHTS[0][0], WEIGHTS[0][1], WEIGHTS[1][0], WEIGHTS[1][1]], has);
+    if !index.ends_with(".json") {
+        return Ok(BTreeSet::from([index.to_owned()]));
     }
-    let shards: BTreeSet<_> = read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect();
+    let shards: BTreeSet<_> = read_json::<Index>(&folder.join(index))?.weight_map.into_values().collect();
     let outside = shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref()));
-    outside.map_or(Ok(()), |shard| Err(anyhow!("{INDEX} names `{shard}`, which is outside the model's folder")))?;
+    outside.map_or(Ok(()), |shard| Err(anyhow!("{index} names `{shard}`, which is outside the model's folder")))?;
     Ok(shards)
 }
 
-fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeSet<String>>) -> Result<PathBuf> {
+fn fetch(name: &str, needed: &dyn Fn(&Path, Has) -> Result<Vec<String>>) -> Result<PathBuf> {
     let require_complete = |folder: &Path| {
-        let mut files = required.iter().map(|file| file.to_string()).chain(weights(folder)?);
-        files.find(|file| !folder.join(file).exists()).map_or(Ok(()), |file| Err(anyhow!("it has no {file}")))
+        let has = |file: &str| folder.join(file).exists();
+        let files = needed(folder, &has)?;
+        files.iter().find(|file| !has(file)).map_or(Ok(()), |file| Err(anyhow!("it has no {file}"))).map(|()| files)
     };
     if Path::new(name).is_dir() {
-        return require_complete(Path::new(name)).map(|()| name.into());
+        return require_complete(Path::new(name)).map(|_| name.into());
     }
     ensure!(is_hub_id(name), "there is no such folder, and it is not a hub id such as `owner/name`");
 
@@ -64,8 +106,10 @@ fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeS
     let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
     let snapshot = cache.model(name.to_owned()).get("");
     // Another tool may have cached a tokenizer without the file that holds its chat template.
-    let has_template = |folder: &Path| !required.contains(&MODEL_FILES[1]) || folder.join(TOKENIZER_CONFIG).exists();
-    if let Some(folder) = snapshot.filter(|folder| require_complete(folder).is_ok() && has_template(folder)) {
+    let has_template = |folder: &Path| folder.join(TOKENIZER_CONFIG).exists() || absence_marker(folder).exists();
+    let is_whole =
+        |folder: &PathBuf| require_complete(folder).is_ok_and(|files| files[0] != CONFIG || has_template(folder));
+    if let Some(folder) = snapshot.filter(is_whole) {
         return Ok(folder);
     }
     let offline =
@@ -81,15 +125,32 @@ fn fetch(name: &str, required: &[&str], weights: impl Fn(&Path) -> Result<BTreeS
     let (folder, repo) = (root.join("snapshots").join(&listing.sha), api.repo(commit));
     [&folder, &root.join("refs")].into_iter().try_for_each(fs::create_dir_all).context("cannot write to the cache")?;
     tracing::info!("downloading {name} to {}", cache.path().display());
+    let is_listed = |file: &str| listing.siblings.iter().any(|listed| listed.rfilename == file);
     let get = |file: &str| {
-        let is_wanted = listing.siblings.iter().any(|listed| listed.rfilename == file) && !folder.join(file).exists();
+        let is_wanted = is_listed(file) && !folder.join(file).exists();
         let downloaded = is_wanted.then(|| download(&repo.url(file), token.as_deref(), &folder.join(file)));
         downloaded.transpose().map(drop).with_context(|| format!("downloading {file}"))
     };
-    OPTIONAL_FILES.iter().chain(required).try_for_each(|file| get(file))?;
-    weights(&folder)?.iter().try_for_each(|file| get(file))?;
-    require_complete(&folder)?;
+    OPTIONAL_FILES.iter().try_for_each(|file| get(file))?;
+    let files = needed(&folder, &is_listed)?;
+    if let Some(missing) = files.iter().find(|file| !is_listed(file)) {
+        let packed = listing.siblings.iter().map(|file| &file.rfilename).find(|file| is_gguf(file.as_ref()));
+        let hint = packed.map(|file| format!("; name one of its GGUF files, such as `{name}:{file}`"));
+        bail!("it has no {missing}{}", hint.unwrap_or_default());
+    }
+    files.iter().try_for_each(|file| get(file))?;
+    if !is_listed(TOKENIZER_CONFIG) {
+        let marker = absence_marker(&folder);
+        marker.parent().map(fs::create_dir_all).transpose()?;
+        write_atomically(&marker, &[])?;
+    }
     write_atomically(&root.join("refs/main"), listing.sha.as_bytes()).map(|()| folder)
+}
+
+/// Where Hugging Face's tools note that a snapshot has no tokenizer config, and so need not ask again.
+fn absence_marker(snapshot: &Path) -> PathBuf {
+    let (root, commit) = (snapshot.ancestors().nth(2).unwrap_or(snapshot), snapshot.file_name().unwrap_or_default());
+    root.join(".no_exist").join(commit).join(TOKENIZER_CONFIG)
 }
 
 /// hf-hub's own download needs an ETag on a ranged GET, which not every mirror sends.
@@ -107,15 +168,17 @@ fn download(url: &str, token: Option<&str>, path: &Path) -> Result<()> {
         .and_then(|len| len.parse().ok())
         .map_or_else(ProgressBar::no_length, ProgressBar::new);
     let bar = bar.with_style(style).with_message(path.file_name().unwrap_or_default().display().to_string());
+    path.parent().map(fs::create_dir_all).transpose()?;
     copy_atomically(path, bar.wrap_read(response.into_reader()))
 }
 
+fn is_hub_name(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 fn is_hub_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split('/').count() <= 2 && name.split('/').all(is_part)
+    name.split('/').count() <= 2 && name.split('/').all(is_hub_name)
 }
 
 fn explain(error: ApiError) -> anyhow::Error {

@@ -25,7 +25,7 @@ impl Linear {
         if placement.is_gpu() {
             return gpu::Linear::load(weights, modules, inputs, placement).map(Self::Resident);
         }
-        Self::pack(weights, modules, inputs, placement.quant, weights.biases(modules)?)
+        Self::pack(weights, modules, inputs, weights.quant(placement, inputs, false), weights.biases(modules)?)
     }
 
     /// A matrix that can be looked up as an embedding table too. On a GPU it is not quantized, and gives f32.
@@ -42,7 +42,7 @@ impl Linear {
         bias: Option<Vec<f32>>,
     ) -> Result<Self> {
         if !placement.is_gpu() {
-            return Self::pack(weights, modules, inputs, placement.quant, bias);
+            return Self::pack(weights, modules, inputs, weights.quant(placement, inputs, true), bias);
         }
         let bias = bias.map(|bias| Tensor::new(bias, &placement.device)).transpose()?;
         Ok(Self::Dense(Dense { weight: weights.fused(modules, inputs, placement)?, bias, gives_f32: true }))

@@ -12,13 +12,20 @@ pub struct Placement {
     pub device: Device,
     /// Never `Auto`.
     pub quant: Quant,
+    /// Whether `quant` was asked for, and is not the default.
+    pub is_chosen: bool,
     /// Of activations. On the CPU it is always f32.
     pub dtype: DType,
 }
 
 impl Placement {
     pub fn cpu(quant: Quant) -> Self {
-        Self { device: Device::Cpu, quant: if quant == Quant::Auto { Quant::Q8 } else { quant }, dtype: DType::F32 }
+        Self::on(Device::Cpu, quant, Quant::Q8)
+    }
+
+    fn on(device: Device, quant: Quant, usual: Quant) -> Self {
+        let is_chosen = quant != Quant::Auto;
+        Self { device, quant: if is_chosen { quant } else { usual }, is_chosen, dtype: DType::F32 }
     }
 
     /// With `own_stream`, work on a GPU overlaps that of other placements on it.
@@ -38,7 +45,7 @@ impl Placement {
                 }
             },
         };
-        Ok(Self { device, quant: if quant == Quant::Auto { Quant::None } else { quant }, dtype: DType::F32 })
+        Ok(Self::on(device, quant, Quant::None))
     }
 
     /// The same place, computing in `dtype` if it is a GPU.

@@ -51,6 +51,12 @@ impl Rope {
                     *frequency *= kept + (1.0 - kept) / factor;
                 }
             }
+            // How GGUF holds Llama 3's scaling.
+            "divided" => {
+                let divisors: Vec<f32> = serde_json::from_value(settings["divisors"].clone())?;
+                ensure!(divisors.len() == head_size / 2, "there must be a divisor for each frequency");
+                rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+            }
             other => bail!("`rope_type` \"{other}\" is not implemented; default, linear and llama3 are"),
         }
         Ok(rope)

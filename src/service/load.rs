@@ -1,6 +1,6 @@
 //! Loads the models that the settings name.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::DType;
@@ -13,12 +13,13 @@ use super::weak::{BUNDLED_ADAPTER, WeakRecipe};
 use crate::cache::BLOCK_TOKENS;
 use crate::config::{Device, Dtype, ModelSettings};
 use crate::engine::{BatchLimits, Models};
+use crate::files::Papers;
 use crate::kernels::pool;
 use crate::model::adapter::{Adapter, peft};
 use crate::model::config::DecoderConfig;
 use crate::model::decoder::Decoder;
 use crate::model::weights::Weights;
-use crate::model::{LanguageModel, PagedModel, Placement, hub};
+use crate::model::{LanguageModel, PagedModel, Placement, hub, papers};
 
 /// The default for the most tokens in a step, on the CPU and on a GPU.
 const BATCH_TOKENS: [usize; 2] = [240, 2048];
@@ -44,7 +45,8 @@ impl Identity {
     pub fn of(settings: &ModelSettings) -> Self {
         // A folder can be trained over in place, so its files' times count too.
         let stamp = |name: &Option<String>| {
-            let files = name.iter().flat_map(std::fs::read_dir).flatten().flatten();
+            let inside = name.iter().flat_map(std::fs::read_dir).flatten().flatten().map(|file| file.path());
+            let files = inside.chain(name.iter().map(PathBuf::from).filter(|path| path.is_file()));
             (name.clone(), files.filter_map(|file| file.metadata().ok()?.modified().ok()).max())
         };
         Self {
@@ -75,7 +77,9 @@ impl Identity {
 /// A checkpoint whose small files have been read. Faults in those show before any weights are packed.
 pub struct Checkpoint<'a> {
     name: &'a str,
-    folder: PathBuf,
+    /// A folder, or a GGUF file.
+    path: PathBuf,
+    papers: Papers,
     pub config: DecoderConfig,
     pub placement: Placement,
 }
@@ -83,9 +87,12 @@ pub struct Checkpoint<'a> {
 impl<'a> Checkpoint<'a> {
     /// `place` is told whether the checkpoint came quantized.
     pub fn open(name: &'a str, dtype: Dtype, place: impl FnOnce(bool) -> Result<Placement>) -> Result<(Self, Reader)> {
-        let folder = hub::model_folder(name)?;
-        let read = |folder: &Path| anyhow::Ok((DecoderConfig::load(folder)?, Reader::load(folder)?));
-        let (config, reader) = read(&folder).with_context(|| format!("cannot load the model `{name}`"))?;
+        let path = hub::language_model(name)?;
+        let read = || {
+            let papers = papers::read(&path)?;
+            anyhow::Ok((DecoderConfig::read(&papers)?, Reader::load(&papers)?, papers))
+        };
+        let (config, reader, papers) = read().with_context(|| format!("cannot load the model `{name}`"))?;
         let placement = place(config.quantization.is_some())?.computing_in(match dtype {
             Dtype::Auto => config.dtype,
             Dtype::Bf16 => DType::BF16,
@@ -99,12 +106,15 @@ impl<'a> Checkpoint<'a> {
         if [config.hidden, config.intermediate].iter().any(|&inputs| placement.quant_of(inputs) != placement.quant) {
             tracing::warn!("matrices of `{name}` whose width is no multiple of 256 stay unquantized on a GPU");
         }
-        Ok((Self { name, folder, config, placement }, reader))
+        Ok((Self { name, path, papers, config, placement }, reader))
     }
 
     fn weights(&self) -> Result<Weights> {
-        let weights =
-            Weights::of_model(&self.folder).with_context(|| format!("cannot load the model `{}`", self.name))?;
+        let mut weights =
+            Weights::of_model(&self.path).with_context(|| format!("cannot load the model `{}`", self.name))?;
+        if self.config.has_unit_head {
+            weights.normalize_rows("lm_head.weight");
+        }
         Ok(weights.quantized_by(self.config.quantization.clone()))
     }
 
@@ -117,7 +127,7 @@ impl<'a> Checkpoint<'a> {
 
     fn adapter(&self, name: Option<&str>) -> Result<Option<Adapter>> {
         let load = |name: &str| {
-            let factors = peft::read(&hub::adapter_folder(name)?, &self.folder, &self.config);
+            let factors = peft::read(&hub::adapter_folder(name)?, &self.path, &self.config);
             factors
                 .and_then(|factors| Adapter::new(&self.config, &factors, &self.placement))
                 .context(format!("cannot load the adapter `{name}`"))
@@ -155,7 +165,7 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     if reader.template.is_stand_in() {
         tracing::warn!("{} has no chat template, so chats are laid out as `User:` and `Assistant:`", original.name);
     }
-    let defaults = GenerationDefaults::load(&original.folder, &reader, vocabulary)?;
+    let defaults = GenerationDefaults::load(&original.papers, &reader, vocabulary)?;
 
     let detectors = Detectors::load(settings, &placement)?;
     let checkpoints: Vec<_> = [&original].into_iter().chain(&weak).collect();
@@ -163,7 +173,7 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
     let recipe = WeakRecipe::new(settings);
     let weak_adapter = match recipe.is_bundled {
         true => {
-            let factors = peft::read_embedded(BUNDLED_ADAPTER, &original.folder, &original.config)?;
+            let factors = peft::read_embedded(BUNDLED_ADAPTER, &original.path, &original.config)?;
             Some(Adapter::new(&original.config, &factors, &original.placement)?)
         }
         false => original.adapter(settings.weak_adapter.as_deref().filter(|_| weak.is_none()))?,

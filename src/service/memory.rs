@@ -29,7 +29,7 @@ pub fn require_room(networks: &[(&str, usize, &Placement)]) -> Result<()> {
         let sizes: Vec<_> = together.iter().map(|(name, bytes, _)| format!("`{name}` needs {}", gib(*bytes))).collect();
         let remedies = [
             (placement.quant == Quant::None, "--quant q8"),
-            (placement.quant != Quant::Q4 && placement.is_gpu(), "--quant q4"),
+            (placement.quant != Quant::Q4, "--quant q4"),
             (together.len() > 1 && placement.is_gpu(), "--weak-device on another GPU"),
             (together.len() > 1, "--weak-adapter in place of --weak-model"),
             (true, "a smaller model"),

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
-use std::path::Path;
 
 use anyhow::Context;
 use serde::Deserialize;
@@ -14,7 +13,7 @@ use super::prompt::Reader;
 use crate::config::{Beta, Fraction};
 use crate::decode::{Adjustments, Sampling};
 use crate::error::{Error, Result, require};
-use crate::files::read_optional_json;
+use crate::files::Papers;
 
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -88,9 +87,9 @@ pub struct GenerationDefaults {
 }
 
 impl GenerationDefaults {
-    pub fn load(folder: &Path, reader: &Reader, vocabulary: usize) -> anyhow::Result<Self> {
-        let generation: Value = read_optional_json(&folder.join("generation_config.json"))?;
-        let config: Value = read_optional_json(&folder.join("config.json"))?;
+    pub fn load(papers: &Papers, reader: &Reader, vocabulary: usize) -> anyhow::Result<Self> {
+        let generation: Value = papers.optional_json("generation_config.json")?;
+        let config: Value = papers.optional_json("config.json")?;
         let ids = |json: &Value| json["eos_token_id"].as_array().cloned().unwrap_or(vec![json["eos_token_id"].clone()]);
         let listed = [ids(&generation), ids(&config)].concat().into_iter().filter_map(|id| Some(id.as_u64()? as u32));
         let mut end_tokens: Vec<u32> =

@@ -1,12 +1,11 @@
 //! Builds the token streams that the original and the weak model read.
 
-use std::path::Path;
-
 use super::options::Options;
 use super::weak::{WeakKind, WeakRecipe};
 use crate::decode::contrast::Contrast;
 use crate::engine::job::{WeakSource, WeakStream};
 use crate::error::{Error, Result, require};
+use crate::files::Papers;
 use crate::text::conversation::Conversation;
 use crate::text::message::Message;
 use crate::text::template::ChatTemplate;
@@ -19,8 +18,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn load(folder: &Path) -> anyhow::Result<Self> {
-        Ok(Self { tokenizer: Tokenizer::load(folder)?, template: ChatTemplate::load(folder)? })
+    pub fn load(papers: &Papers) -> anyhow::Result<Self> {
+        Ok(Self { tokenizer: Tokenizer::read(papers)?, template: ChatTemplate::load(papers)? })
     }
 
     /// The end token that the tokenizer's own settings name.

@@ -7,3 +7,4 @@ mod scanner;
 pub mod stream;
 pub mod template;
 pub mod tokenizer;
+pub mod vocabulary;

@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 use std::io;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use minijinja::value::Kwargs;
@@ -12,7 +11,7 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::reply::CallFormat;
-use crate::files::{read_optional_json, read_text};
+use crate::files::Papers;
 
 /// For base models, which have none.
 const PLAIN_TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}{{ message.role | capitalize }}: \
@@ -41,16 +40,16 @@ pub struct Abilities {
 }
 
 impl ChatTemplate {
-    /// The template of the model in `folder`, or a plain one if it has none.
-    pub fn load(folder: &Path) -> Result<Self> {
-        let mut settings: Map<String, Value> = read_optional_json(&folder.join("special_tokens_map.json"))?;
-        settings.extend(read_optional_json::<Map<_, _>>(&folder.join("tokenizer_config.json"))?);
+    /// A model's template, or a plain one if it has none.
+    pub fn load(papers: &Papers) -> Result<Self> {
+        let mut settings: Map<String, Value> = papers.optional_json("special_tokens_map.json")?;
+        settings.extend(papers.optional_json::<Map<_, _>>("tokenizer_config.json")?);
         let spelling = |token: &Value| token.as_str().or(token["content"].as_str()).map(Value::from);
         let named = settings.iter().filter(|(name, _)| name.ends_with("_token"));
         let named_tokens = named.filter_map(|(name, token)| Some((name.clone(), spelling(token)?))).collect();
-        let file = folder.join("chat_template.jinja");
+        let file = "chat_template.jinja";
         let source = match settings.get("chat_template") {
-            _ if file.exists() => Some(read_text(&file)?),
+            _ if papers.has(file) => Some(papers.text(file)?),
             Some(Value::Array(named)) => named
                 .iter()
                 .find(|one| one["name"] == "default")

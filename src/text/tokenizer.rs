@@ -9,6 +9,8 @@ use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result, anyhow, bail};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
+use crate::files::Papers;
+
 /// Written into a control token's spelling so that it is not recognised, and removed before the text is split.
 /// Unicode reserves this noncharacter for such internal use.
 const BREAK: char = '\u{FDD0}';
@@ -30,9 +32,12 @@ pub struct Piece {
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let mut inner = tokenizers::Tokenizer::from_bytes(crate::files::read_text(&path)?)
-            .map_err(|error| anyhow!("cannot parse {}: {error}", path.display()))?;
+        Self::read(&Papers::of(folder))
+    }
+
+    pub fn read(papers: &Papers) -> Result<Self> {
+        let mut inner = tokenizers::Tokenizer::from_bytes(papers.text("tokenizer.json")?)
+            .map_err(|error| anyhow!("cannot parse tokenizer.json: {error}"))?;
         inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let decoder = serde_json::to_string(&inner.get_decoder())?;
         let byte_level = decoder.contains("ByteLevel").then(byte_level_alphabet);

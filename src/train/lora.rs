@@ -49,11 +49,13 @@ impl Trainer {
             .with_context(|| format!("the model has only {} layers", config.layers()))?;
         let mut rng = ChaCha8Rng::seed_from_u64(recipe.schedule.seed);
         let mut parameters = BTreeMap::new();
+        let is_target = |name: &str| {
+            let is_packed =
+                |target: &str| name.ends_with(".W_pack") && ["q_proj", "k_proj", "v_proj"].contains(&target);
+            recipe.targets.iter().any(|target| name.ends_with(&format!(".{target}")) || is_packed(target))
+        };
         for (modules, inputs) in (first..config.layers()).flat_map(Site::of_layer).map(|site| site.modules(config)) {
-            for (name, outputs) in modules
-                .into_iter()
-                .filter(|(name, _)| recipe.targets.iter().any(|end| name.ends_with(&format!(".{end}"))))
-            {
+            for (name, outputs) in modules.into_iter().filter(|(name, _)| is_target(name)) {
                 // PEFT's start: `down` is uniform, and `up` is zero.
                 let bound = (inputs as f32).sqrt().recip();
                 let down = (0..recipe.rank * inputs).map(|_| rng.random_range(-bound..bound)).collect();

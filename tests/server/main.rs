@@ -3,6 +3,7 @@
 mod access;
 mod commands;
 mod detection;
+mod formats;
 mod layers;
 mod loading;
 mod operations;

@@ -43,16 +43,3 @@ fn a_real_model_matches_transformers() {
         assert!(error < 2e-3, "{}: {error}", case["name"]);
     }
 }
-
-#[test]
-fn q8_stays_close_to_the_stored_weights() {
-    let prompt = &cases("smollm2.json")[0];
-    let request = json!({"prompt": prompt["content"], "echo": true, "logprobs": 0, "max_tokens": 0, "contrast": false});
-    let [exact, q8] = ["none", "q8"].map(|quant| {
-        let answer =
-            Server::start(&["--model", text(&prompt["model"]), "--quant", quant]).post(COMPLETIONS, &request).json();
-        items(&answer["choices"][0]["logprobs"]["token_logprobs"])[1..].iter().map(number).collect::<Vec<_>>()
-    });
-    let mean_error = exact.iter().zip(&q8).map(|(a, b)| (a - b).abs()).sum::<f64>() / exact.len() as f64;
-    assert!(0.0 < mean_error && mean_error < 0.06, "{mean_error}");
-}

@@ -12,7 +12,7 @@ use super::Factors;
 use crate::files::{read_json, write_atomically};
 use crate::model::config::{DecoderConfig, is_set};
 use crate::model::decoder::Site;
-use crate::model::hub::ADAPTER_FILES;
+use crate::model::hub::{ADAPTER_FILES, adapter_weights};
 use crate::model::weights::Weights;
 
 const PREFIX: &str = "base_model.model.";
@@ -55,7 +55,7 @@ struct Settings {
 
 /// Reads the factors of the adapter in `folder`, for the model in `model_folder`.
 pub fn read(folder: &Path, model_folder: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
-    let weights = Weights::default().with_file(&folder.join(ADAPTER_FILES[1]))?;
+    let weights = Weights::default().with_file(&folder.join(adapter_weights(&|name| folder.join(name).exists())))?;
     factors(&read_json(&folder.join(ADAPTER_FILES[0]))?, &weights, model_folder, config)
 }
 

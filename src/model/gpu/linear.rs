@@ -75,7 +75,7 @@ fn marlin_zero_points(words: &[i32]) -> Vec<i32> {
 }
 
 fn fused(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> anyhow::Result<Product> {
-    let format = match placement.quant_of(inputs) {
+    let format = match weights.quant(placement, inputs, false) {
         Quant::Q8 => GgmlDType::Q8_0,
         Quant::Q4 => GgmlDType::Q4_0,
         _ => return Ok(Product::plain(weights.fused(modules, inputs, placement)?)?),
