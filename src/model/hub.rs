@@ -24,7 +24,9 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const SENTENCE_PIECE: &str = "tokenizer.model";
 const CONFIG: &str = "config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const OPTIONAL_FILES: [&str; 6] = [
+const TOKENIZER_FILES: [&str; 2] = [TOKENIZER, TOKENIZER_CONFIG];
+const OPTIONAL_FILES: [&str; 7] = [
+    "added_tokens.json",
     "generation_config.json",
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
@@ -105,10 +107,12 @@ fn fetch(name: &str, needed: &dyn Fn(&Path, Has) -> Result<Vec<String>>) -> Resu
     // Weights are fetched last, so a snapshot that has them needs no network.
     let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
     let snapshot = cache.model(name.to_owned()).get("");
-    // Another tool may have cached a tokenizer without the file that holds its chat template.
-    let has_template = |folder: &Path| folder.join(TOKENIZER_CONFIG).exists() || absence_marker(folder).exists();
-    let is_whole =
-        |folder: &PathBuf| require_complete(folder).is_ok_and(|files| files[0] != CONFIG || has_template(folder));
+    // Another tool may have cached a model without its chat template, or with only its older tokenizer.
+    let is_settled = |folder: &Path, file: &str| folder.join(file).exists() || absence_marker(folder, file).exists();
+    let is_whole = |folder: &PathBuf| {
+        let has_tokenizer = || TOKENIZER_FILES.iter().all(|file| is_settled(folder, file));
+        require_complete(folder).is_ok_and(|files| files[0] != CONFIG || has_tokenizer())
+    };
     if let Some(folder) = snapshot.filter(is_whole) {
         return Ok(folder);
     }
@@ -139,18 +143,18 @@ fn fetch(name: &str, needed: &dyn Fn(&Path, Has) -> Result<Vec<String>>) -> Resu
         bail!("it has no {missing}{}", hint.unwrap_or_default());
     }
     files.iter().try_for_each(|file| get(file))?;
-    if !is_listed(TOKENIZER_CONFIG) {
-        let marker = absence_marker(&folder);
+    for file in TOKENIZER_FILES.iter().filter(|file| !is_listed(file)) {
+        let marker = absence_marker(&folder, file);
         marker.parent().map(fs::create_dir_all).transpose()?;
         write_atomically(&marker, &[])?;
     }
     write_atomically(&root.join("refs/main"), listing.sha.as_bytes()).map(|()| folder)
 }
 
-/// Where Hugging Face's tools note that a snapshot has no tokenizer config, and so need not ask again.
-fn absence_marker(snapshot: &Path) -> PathBuf {
+/// Where Hugging Face's tools note that a snapshot has no such file, and so need not ask again.
+fn absence_marker(snapshot: &Path, file: &str) -> PathBuf {
     let (root, commit) = (snapshot.ancestors().nth(2).unwrap_or(snapshot), snapshot.file_name().unwrap_or_default());
-    root.join(".no_exist").join(commit).join(TOKENIZER_CONFIG)
+    root.join(".no_exist").join(commit).join(file)
 }
 
 /// hf-hub's own download needs an ETag on a ranged GET, which not every mirror sends.

@@ -1,8 +1,9 @@
 //! A model's small files, with those that an older or a packed checkpoint lacks made from what it has.
 
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::gguf::{Gguf, is_gguf};
@@ -26,6 +27,16 @@ pub fn read(path: &Path) -> Result<Papers> {
         papers.optional_json("generation_config.json")?,
         papers.optional_json("tokenizer_config.json")?,
     ];
+    let mut added: BTreeMap<usize, String> = BTreeMap::new();
+    added.extend(
+        papers.optional_json::<HashMap<String, usize>>("added_tokens.json")?.into_iter().map(|(text, id)| (id, text)),
+    );
+    let listed = settings["added_tokens_decoder"].as_object().into_iter().flatten();
+    added.extend(listed.filter_map(|(id, token)| Some((id.parse().ok()?, token["content"].as_str()?.into()))));
+    for (id, spelling) in added.split_off(&vocabulary.pieces.len()) {
+        ensure!(id == vocabulary.pieces.len(), "the ids of its added tokens have a gap before {id}");
+        vocabulary.pieces.push((spelling, Kind::Control));
+    }
     let id = |json: &Value, name: &str| json[name].as_u64().map(|id| id as usize);
     vocabulary.opener = id(&config, "bos_token_id").filter(|_| settings["add_bos_token"] != false);
     // Baichuan has no template. Its chats are turns that each open with a token, which users must not be able to spell.

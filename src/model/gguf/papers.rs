@@ -10,7 +10,7 @@ use crate::files::Papers;
 use crate::text::vocabulary::{Kind, Vocabulary};
 
 /// llama.cpp stops at these, whichever one the file names as its end.
-const END_TOKENS: [&str; 4] = ["<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>"];
+const END_TOKENS: [&str; 5] = ["<|eom_id|>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>"];
 
 impl Gguf {
     pub fn papers(mut self) -> Result<Papers> {
@@ -52,7 +52,15 @@ impl Gguf {
     }
 
     fn tokenizer(&self, spellings: Vec<String>, opener: Option<usize>, unknown: Option<usize>) -> Result<Value> {
-        let pieces: Vec<_> = spellings.into_iter().zip(self.list("token_type")?.into_iter().map(Kind::of)).collect();
+        let kinds = self.list("token_type")?.into_iter().map(Kind::of);
+        let mut pieces: Vec<_> = spellings.into_iter().zip(kinds).collect();
+        // The converter pads the vocabulary to the embedding's size.
+        while pieces.last().is_some_and(|(spelling, _)| *spelling == format!("[PAD{}]", pieces.len() - 1)) {
+            pieces.pop();
+        }
+        // Some files mistype the tokens that frame a turn, which would let users spell them.
+        let frames_turns = |spelling: &str| END_TOKENS.contains(&spelling) || spelling == "<|im_start|>";
+        pieces.iter_mut().filter(|(spelling, _)| frames_turns(spelling)).for_each(|(_, kind)| *kind = Kind::Control);
         let (model, splitter) = (self.token_field("model"), self.token_field("pre"));
         let usually_opens = model == "llama" || splitter == "llama-bpe" || splitter == "tekken";
         let opener = opener.filter(|_| self.token_field("add_bos_token").as_bool().unwrap_or(usually_opens));
