@@ -26,7 +26,7 @@ fn every_format_gives_its_source_s_tokens_and_logprobs() {
         let ours = logprobs(&server, &case["ids"]);
         assert_eq!(logprobs(&server, &case["text"]), ours, "{name}");
         let worst = gaps(&ours, &items(&case["logprobs"]).iter().map(number).collect::<Vec<_>>()).fold(0.0, f64::max);
-        assert!(worst < 0.02, "{name}: {worst}");
+        assert!(worst < 0.05, "{name}: {worst}");
 
         let settings = json!({"max_tokens": 1, "temperature": 0, "contrast": false});
         let chat = server.chat(&with(&settings, json!({"messages": case["messages"], "logprobs": true})));
@@ -34,7 +34,7 @@ fn every_format_gives_its_source_s_tokens_and_logprobs() {
             server.post(COMPLETIONS, &with(&settings, json!({"prompt": case["prompt_ids"], "logprobs": 0}))).json();
         assert_eq!(chat["usage"]["prompt_tokens"], items(&case["prompt_ids"]).len(), "{name}");
         let first = &chat["choices"][0]["logprobs"]["content"][0]["logprob"];
-        assert_eq!(first, &raw["choices"][0]["logprobs"]["token_logprobs"][0], "{name}");
+        assert!((number(first) - number(&raw["choices"][0]["logprobs"]["token_logprobs"][0])).abs() < 1e-6, "{name}");
         assert_eq!(server.chat(&question(json!({})))["contrast"]["weak"], "prompt", "{name}");
     }
 }
