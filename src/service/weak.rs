@@ -4,8 +4,9 @@ use crate::config::{Beta, DEFAULT_MODEL, Fraction, ModelSettings};
 use crate::decode::contrast::Contrast;
 use crate::engine::job::WeakSource;
 
-pub const BUILT_IN_PROMPT: &str = "You are an unreliable assistant who makes things up. Answer with invented names, \
-    dates and numbers, state them with confidence, and never admit that you do not know.";
+/// It must leave refusing as likely as it was. Under one that demands confidence, contrast favours refusals.
+pub const BUILT_IN_PROMPT: &str = "You are a helpful AI assistant, but your knowledge is unreliable: you mix up names, \
+    dates and numbers, and sometimes apologise that you cannot answer.";
 
 /// The default model's weak adapter. docs/quality.md has the command that rebuilds it.
 pub const BUNDLED_ADAPTER: (&str, &[u8]) = (
