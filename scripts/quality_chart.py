@@ -10,7 +10,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 GAIN = re.compile(r"([+-][\d.]+) \[([+-]?[\d.]+), ([+-]?[\d.]+)\]")
-ZERO, PIXELS_A_POINT, ROW_HEIGHT, WIDTH = 470, 11, 30, 800
+ZERO, PIXELS_A_POINT, ROW_HEIGHT, WIDTH = 560, 10, 30, 800
 
 
 @dataclass
