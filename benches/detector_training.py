@@ -17,7 +17,7 @@ import torch
 
 from benches.classifier import IDLE_MODEL
 from benches.command import run, timed
-from benches.rounds import Figures, alternate, argument_parser, positive, print_table
+from benches.rounds import Figures, alternate, argument_parser, positive, print_table, require_agreement
 from benches.rows import Row, read_rows, write_rows
 from benches.torch_detector import TorchDetector, overlaps
 from benches.torch_detector_training import Recipe, train
@@ -28,7 +28,6 @@ LEARNING_RATE = 2e-5
 # What the peer's loop lacks.
 EXTRAS_OFF = {"target_dropout": 1, "mlm_weight": 0, "validation_rows": 0}
 CHECKED_ROWS = 16
-TOLERANCE = 1e-3
 
 
 def short_rows(model: str, data: Path, limit: int, max_tokens: int) -> list[Row]:
@@ -53,8 +52,7 @@ def check(detector: Path, rows: list[Row], threads: int) -> None:
         peer = TorchDetector(str(detector), "pair")
         found = torch.tensor([gap for row in read_rows(out) for gap in gaps(peer, row)])
     print(f"\nWith this detector, transformers and icd differ by at most {found.max():.6f} over {len(found)} tokens.")
-    if not found.max() <= TOLERANCE:
-        raise SystemExit(f"that is over the tolerance of {TOLERANCE}")
+    require_agreement(found.max().item())
 
 
 def main() -> None:

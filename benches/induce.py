@@ -15,13 +15,12 @@ import torch
 from benches.client import call
 from benches.command import timed
 from benches.peft_training import BATCH_SIZE, EPOCHS, RANK, Example, answer_logprobs, encode, load, train
-from benches.rounds import Figures, alternate, argument_parser, positive, print_table
+from benches.rounds import Figures, alternate, argument_parser, positive, print_table, require_agreement
 from benches.rows import read_rows
 from scripts.server import serve
 
 WALL_TIME = "wall time (s)"
 CHECKED_ROWS = 16
-TOLERANCE = 1e-3
 
 
 def served_logprobs(url: str, example: Example) -> list[float]:
@@ -38,8 +37,7 @@ def check(model: str, examples: list[Example], our_adapter: Path, their_adapter:
     print(f"\nLoss on the first {len(examples)} rows: {-plain.mean():.3f} untrained,", end=" ")
     print(f"{-ours.mean():.3f} with our adapter, {-theirs.mean():.3f} with peft's.")
     print(f"With our adapter, peft and icd differ by at most {gap:.6f} over {len(served)} answer logprobs.")
-    if not gap <= TOLERANCE:
-        raise SystemExit(f"that is over the tolerance of {TOLERANCE}")
+    require_agreement(gap)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 Figures = dict[str, float]
 Samples = dict[str, list[float]]
+TOLERANCE = 1e-3
 
 
 def positive(text: str) -> int:
@@ -59,3 +60,9 @@ def print_markdown(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+
+
+def require_agreement(gap: float) -> None:
+    """Stops unless the two sides' results differ by at most the tolerance. A gap of NaN fails too."""
+    if not gap <= TOLERANCE:
+        raise SystemExit(f"that is over the tolerance of {TOLERANCE}")
