@@ -13,12 +13,19 @@ import transformers
 from benches import gpu
 from benches.rounds import positive
 
-from . import executables, parity, speed, training
+from . import executables, parity, peer, speed, training, wide
 from .report import Report
 from .setup import FULL, SMALL, Setup
 
 # The tests come last, since the sanitizer's time is the hardest to foresee.
-SECTIONS = {"parity": parity.run, "speed": speed.run, "training": training.run, "tests": executables.run}
+SECTIONS = {
+    "parity": parity.run,
+    "speed": speed.run,
+    "wide": wide.run,
+    "peer": peer.run,
+    "training": training.run,
+    "tests": executables.run,
+}
 
 
 def arguments() -> argparse.Namespace:
@@ -30,6 +37,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--weak-device", metavar="DEVICE", help="for separate weak checkpoints, such as cuda:1")
     parser.add_argument("--small", action="store_true", help="tiny shapes and loads everywhere")
     parser.add_argument("--out", type=Path, metavar="FILE", help="the results as JSON, rewritten as they come")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="hold the checkpoints here, for later runs to reuse")
     parser.add_argument("--tests", type=Path, nargs="+", default=[], metavar="PATH", help="from cargo test --no-run")
     parser.add_argument(
         "--sanitizers",
@@ -57,12 +65,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("RUST_LOG", "warn")  # A line for each request would bury the tables.
     transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # Its work on the CPU is small, and the servers need the cores.
     card = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     report = Report(card + " (small shapes)" * args.small, versions, args.out)
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as temporary:
         sizes = SMALL if args.small else FULL
-        setup = Setup(args.device, args.weak_device, sizes, Path(folder), args.tests, args.sanitizers)
+        folder = Path(args.keep or temporary).resolve() / ("small" if args.small else "full")
+        setup = Setup(args.device, args.weak_device, sizes, folder, args.tests, args.sanitizers)
         for name in dict.fromkeys(args.sections or SECTIONS):
             with report.section(name, args.timeout) as section:
                 SECTIONS[name](setup, section)

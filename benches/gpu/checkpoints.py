@@ -1,6 +1,7 @@
-"""Random bf16 checkpoints and adapters, made on the device. Each is made once in a run."""
+"""Random bf16 checkpoints and adapters, made on the device. Each is made once in a folder, by one thread."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ class Checkpoint:
     top_adapter: Path
     all_adapter: Path
 
+    @classmethod
+    def under(cls, folder: Path) -> "Checkpoint":
+        return cls(folder / "model", folder / "top", folder / "all")
+
 
 def spell(tokens: list[int]) -> str:
     return " ".join(map(str, tokens))
@@ -44,8 +49,21 @@ def random_tokens(count: int, shape: Json, seed: int) -> list[int]:
     return random.Random(seed).choices(range(shape["vocab_size"]), k=count)
 
 
+def once(setup: Setup, name: str, write: Callable[[Path], None]) -> Path:
+    """A folder that `write` has filled to the end, in this run or an earlier one."""
+    folder = setup.folder / name
+    if not (folder / "done").exists():
+        write(folder)
+        (folder / "done").touch()
+    return folder
+
+
+def of_family(setup: Setup, family: str, name: str, shape: Json) -> Checkpoint:
+    return _make(setup, name, _family(family, shape), adapted_layers=1)
+
+
 def tiny(setup: Setup, family: str) -> Checkpoint:
-    return _make(setup, family, _family(family, TINY), adapted_layers=1)
+    return of_family(setup, family, family, TINY)
 
 
 def tiny_weak(setup: Setup, family: str) -> Path:
@@ -75,13 +93,14 @@ def _tokenizer(size: int) -> Tokenizer:
 
 def _make(setup: Setup, name: str, settings: Json, adapted_layers: int = 0) -> Checkpoint:
     """With no `adapted_layers`, there are no adapters."""
-    folder = setup.folder / name
-    made, done = Checkpoint(folder / "model", folder / "top", folder / "all"), folder / "done"
-    if done.exists():
-        return made
+    return Checkpoint.under(once(setup, name, lambda folder: _write(setup, folder, settings, adapted_layers)))
+
+
+def _write(setup: Setup, folder: Path, settings: Json, adapted_layers: int) -> None:
+    made = Checkpoint.under(folder)
     config: Json = COMMON | settings | {"torch_dtype": "bfloat16", "bos_token_id": None, "eos_token_id": END_TOKEN}
     tokenizer = _tokenizer(config["vocab_size"])
-    checkpoints.seed(name)
+    checkpoints.seed(folder.name)
     with torch.device(setup.device):
         network = checkpoints.random_network(AutoModelForCausalLM, config)
     # Flat logits would make hundreds of tokens plausible, where a trained model has a few.
@@ -93,8 +112,6 @@ def _make(setup: Setup, name: str, settings: Json, adapted_layers: int = 0) -> C
         layers = list(range(config["num_hidden_layers"]))
         _save_adapter(network, layers[-adapted_layers:], made.top_adapter)
         _save_adapter(network, layers, made.all_adapter)
-    done.touch()
-    return made
 
 
 def _save_adapter(network: Any, layers: list[int], folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Holds each fixture classifier's token scores against transformers."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +14,38 @@ from scripts.fixtures.classifiers import CLASSIFIERS
 from scripts.fixtures.files import load_tokenizer
 from scripts.server import ROOT
 
+from .pool import LOADING, Jobs
 from .reference import Errors, rounded
 from .report import Section
 from .setup import Setup
 
 
-def run(setup: Setup, section: Section, idle_model: Path, flags: list[str]) -> None:
+def jobs(setup: Setup, section: Section, idle_model: Path, flags: list[str]) -> Jobs:
     """The server needs `idle_model`, but the classifier never calls it."""
     table = section.table("Classifiers against transformers", "Scores run from 0 to 1. The tolerance is as above.")
-    for name in CLASSIFIERS:
-        with section.attempt(name):
-            folder = ROOT / "tests/fixtures/classifiers" / name
-            with setup.serve(idle_model, "--detector", folder, *flags) as server:
-                errors = _errors(server.url, folder)
-            table.append(
-                {
-                    "Classifier": name,
-                    "Tokens": len(errors.ours),
-                    "Error": errors.ours.mean().item(),
-                    "Gap": errors.theirs.mean().item(),
-                    "Share of tolerance": errors.share,
-                    "Verdict": section.check(name, errors.share <= 1),
-                }
-            )
+
+    def compare(name: str) -> None:
+        folder = ROOT / "tests/fixtures/classifiers" / name
+        with setup.serve(idle_model, "--detector", folder, *flags) as server:
+            errors = _errors(server.url, folder)
+        table.append(
+            {
+                "Classifier": name,
+                "Tokens": len(errors.ours),
+                "Error": errors.ours.mean().item(),
+                "Gap": errors.theirs.mean().item(),
+                "Share of tolerance": errors.share,
+                "Verdict": section.check(name, errors.share <= 1),
+            }
+        )
+
+    return {name: partial(compare, name) for name in CLASSIFIERS}
 
 
 def _errors(url: str, folder: Path) -> Errors:
-    peer = TorchDetector(str(folder))
-    peer.tokenizer = load_tokenizer(str(folder))
+    with LOADING:
+        peer = TorchDetector(str(folder))
+        peer.tokenizer = load_tokenizer(str(folder))
     rows = list(filter(peer.fits, ({"source": source, "text": text} for source, text in PAIRS)))
     served = [call(f"{url}/v1/detect", row)["tokens"] for row in rows]
 

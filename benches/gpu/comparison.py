@@ -40,10 +40,13 @@ class Comparison:
             for prompt, choice in zip(self.prompts, choices, strict=True):
                 tokens = self._checked(read("".join(choice["logprobs"]["tokens"])), len(prompt))
                 expected = self._scores(tokens, fields).log_softmax(-1)
-                for position, top in enumerate(choice["logprobs"]["top_logprobs"][1:]):
-                    exact, rounded = expected[:, position, [int(token) for token in top]]
-                    both = torch.stack([torch.tensor(list(top.values())), rounded])
-                    parts["prefill" if position < len(prompt) else "decode"].append((both - exact).abs())
+                tops = choice["logprobs"]["top_logprobs"][1:]
+                listed = [(at, int(token), logprob) for at, top in enumerate(tops) for token, logprob in top.items()]
+                positions, rivals, served = map(torch.tensor, zip(*listed, strict=True))
+                exact, rounded = expected[:, positions, rivals]
+                both = (torch.stack([served, rounded]) - exact).abs()
+                parts["prefill"].append(both[:, positions < len(prompt)])
+                parts["decode"].append(both[:, positions >= len(prompt)])
             for part, distances in parts.items():
                 ours, theirs = torch.cat(distances, 1)
                 found[f"{mode} {part}"] = Errors(ours, theirs, self.quant)

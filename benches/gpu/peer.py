@@ -1,9 +1,10 @@
-"""Times each variant of ICD in transformers, in a process of its own.
+"""The peer section: times each variant of ICD in transformers, in a process of its own.
 
 So they compile side by side, one that fails spoils no other, and all their memory is given back.
 """
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -17,18 +18,27 @@ from scripts.fixtures.files import Json
 from scripts.server import ROOT, child
 
 from . import checkpoints
-from .report import Section
+from .report import Section, target
 from .setup import Setup
 from .two_pass import Decoder
 
 TWO_PASSES, ONE_BATCH = "two passes", "one batch"
+OURS = "icd"
 # A static cache makes every step cost the same, so a few time the slow eager mode well enough.
 FEW_TOKENS = 24
 READY = "ready\n"
 
 
-def measure(setup: Setup, section: Section) -> dict[str, float]:
-    """The best tokens a second with two passes, and with one batch."""
+def compare(setup: Setup, section: Section) -> None:
+    """Adds the targets to whichever of the speed and peer sections comes second."""
+    ours, rows = setup.rates.get(OURS), section.table("Targets against transformers")
+    for streams, least in [(TWO_PASSES, 2.0), (ONE_BATCH, None)]:
+        if ours and (theirs := setup.rates.get(streams)):
+            ratios = [rate / max(theirs) for rate in ours]
+            rows.append(target(f"Against transformers' best, {streams}", ratios, least=least))
+
+
+def run(setup: Setup, section: Section) -> None:
     made, load = checkpoints.large(setup), setup.sizes.short
     rows = section.table(f"ICD in transformers, 1 client, {load.prompt_tokens} prompt tokens")
     if not setup.on_gpu:
@@ -41,15 +51,15 @@ def measure(setup: Setup, section: Section) -> dict[str, float]:
         "tokens": load.answer_tokens,
         "rounds": load.rounds,
     }
-    best: dict[str, float] = {}
+    # Each worker would start a compiler for every core that it sees.
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
     setup.release_memory()
     with ExitStack() as stack:
         workers = {}
         for streams, attention in product([TWO_PASSES, ONE_BATCH], setup.sizes.peer_attentions):
             variant = json.dumps(job | {"attention": attention, "batched": streams == ONE_BATCH})
-            worker = child(
-                [sys.executable, "-m", __name__, variant], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            )
+            command = [sys.executable, "-m", __name__, variant]
+            worker = child(command, cwd=ROOT, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             workers[streams, attention] = stack.enter_context(worker)
         # Nothing is timed until all are idle.
         for process in workers.values():
@@ -65,8 +75,8 @@ def measure(setup: Setup, section: Section) -> dict[str, float]:
             section.failures += [f"{name}: {failure}" for failure in figures["failures"]]
             for mode, rates in figures["rates"].items():
                 rows.append({"Streams": streams, "Attention": attention, "Mode": mode, "Tokens/s": rates})
-                best[streams] = max(best.get(streams, 0.0), *rates)
-    return best
+                setup.rates.setdefault(streams, []).extend(rates)
+    compare(setup, section)
 
 
 def _work(job: Json) -> None:

@@ -9,6 +9,8 @@ import torch
 
 from scripts.fixtures.files import load_model
 
+from .pool import LOADING
+
 BITS = {"q8": 8, "q4": 4}
 BLOCK = 32
 # Our error may be this many times transformers' own. Kernels for q8 round the activations too, which it does not.
@@ -64,8 +66,9 @@ class Stream:
         self, device: str, quant: str, model: Path, adapter: Path | None = None, prefix: tuple[int, ...] = ()
     ) -> None:
         self.device, self.prefix = device, prefix
-        self.exact = load_model(str(model), *([str(adapter)] if adapter else [])).to(device)
-        self.rounded = rounded(self.exact, quant)
+        with LOADING:
+            self.exact = load_model(str(model), *([str(adapter)] if adapter else [])).to(device)
+            self.rounded = rounded(self.exact, quant)
         self.known: dict[tuple[int, ...], torch.Tensor] = {}
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Gathers each section's tables and failures, as Markdown and JSON."""
 
 import signal
+import statistics
 import sys
 import time
 import traceback
@@ -41,6 +42,15 @@ def _text(cell: Cell) -> str:
     if isinstance(cell, float):
         return f"{cell:.1f}" if abs(cell) >= 100 else f"{cell:.3g}"
     return "" if cell is None else str(cell)
+
+
+def target(name: str, ratios: list[float], least: float | None = None, most: float | None = None) -> Row:
+    row: Row = {"Decoding": name, "Ratio": ratios}
+    if ratios and least:
+        row |= {"Target": f"at least {least:g}", "Met": "yes" if statistics.median(ratios) >= least else "NO"}
+    if ratios and most:
+        row |= {"Target": f"at most {most:g}", "Met": "yes" if statistics.median(ratios) <= most else "NO"}
+    return row
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import gc
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -46,6 +46,7 @@ class Sizes:
     clients: tuple[int, ...]
     short: Load  # The targets are judged on this one.
     long: Load
+    prompt_budget: int  # The most tokens in all the long prompts together.
     copy_bytes: int
     peer_attentions: tuple[str, ...]
     training_row: int  # Tokens in a prompt, and in its answer.
@@ -59,8 +60,9 @@ FULL = Sizes(
     adapted_layers=4,
     clients=(1, 8, 64),
     short=Load(512, 256, rounds=3),
-    # 64 of these overfill an 80 GB card and take long to prefill, so they run once.
-    long=Load(4096, 64, rounds=1),
+    long=Load(4096, 128, rounds=1),
+    # With their answers, about 40 GiB of the KV cache, which an 80 GB card has.
+    prompt_budget=2**16,
     copy_bytes=2**32,
     # Compiled, plain attention can beat the fused kernel on a single query.
     peer_attentions=("sdpa", "eager"),
@@ -75,6 +77,7 @@ SMALL = Sizes(
     clients=(1, 4),
     short=Load(16, 32, rounds=2),
     long=Load(64, 32, rounds=1),
+    prompt_budget=128,
     copy_bytes=2**24,
     peer_attentions=("sdpa",),
     training_row=3,
@@ -89,6 +92,8 @@ class Setup:
     folder: Path
     tests: list[Path]
     sanitizers: list[str]
+    # Tokens a second for one client, by who decoded. The speed and peer sections meet here.
+    rates: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def on_gpu(self) -> bool:
@@ -101,7 +106,6 @@ class Setup:
         return ["--weak-model", model, *(["--weak-device", self.weak_device] if self.weak_device else [])]
 
     def serve(self, model: Path, *flags: str | Path, quant: str = "none") -> AbstractContextManager[Server]:
-        self.release_memory()
         return serve("--host", "127.0.0.1", *self.model_flags(model, quant), *flags)
 
     def release_memory(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import time
 
 import torch
@@ -24,6 +25,7 @@ POLL_SECONDS = 0.02
 def run(setup: Setup, section: Section) -> None:
     sizes, model = setup.sizes, checkpoints.large(setup).model
     data, adapter, log = (setup.folder / name for name in ("rows.jsonl", "induced", "induce.log"))
+    shutil.rmtree(adapter, ignore_errors=True)  # A kept folder has the last run's.
     texts = [checkpoints.random_tokens(sizes.training_row, sizes.original, seed) for seed in range(ROWS + 1)]
     # One answer for all, so that there is something to learn in so few steps.
     answer, *prompts = map(checkpoints.spell, texts)
