@@ -5,12 +5,13 @@ python -m scripts.quality_chart
 
 import re
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
+
+from scripts import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
 GAIN = re.compile(r"([+-][\d.]+) \[([+-]?[\d.]+), ([+-]?[\d.]+)\]")
-ZERO, PIXELS_A_POINT, ROW_HEIGHT, WIDTH = 560, 10, 30, 800
+ZERO, PIXELS_A_POINT, ROW_HEIGHT = 560, 10, 30
 
 
 @dataclass
@@ -30,27 +31,21 @@ def read_gains(page: str) -> list[Gain]:
 
 def draw_row(gain: Gain, y: int) -> str:
     value, low, high = (round(ZERO + PIXELS_A_POINT * points) for points in (gain.value, gain.low, gain.high))
-    colour = "#1a7f37" if gain.low > 0 else "#57606a"
+    colour = chart.GREEN if gain.low > 0 else chart.GREY
     return (
-        f'<text x="10" y="{y + 5}">{escape(gain.label)}</text>'
-        f'<path d="M{low} {y}H{high}" stroke="{colour}" stroke-width="2"/>'
-        f'<circle cx="{value}" cy="{y}" r="5" fill="{colour}"/>'
-        f'<text x="{high + 8}" y="{y + 5}" fill="{colour}">{gain.value:+.1f}</text>'
+        chart.text(10, y + 5, gain.label)
+        + f'<path d="M{low} {y}H{high}" stroke="{colour}" stroke-width="2"/>'
+        + f'<circle cx="{value}" cy="{y}" r="5" fill="{colour}"/>'
+        + chart.text(high + 8, y + 5, f"{gain.value:+.1f}", f'fill="{colour}"')
     )
 
 
 def main() -> None:
     gains = read_gains((DOCS / "quality.md").read_text())
     height = ROW_HEIGHT * (len(gains) + 2)
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif">',
-        f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
-        '<text x="10" y="22" font-weight="bold">Points gained over plain decoding, with 95% intervals</text>',
-        f'<path d="M{ZERO} 40V{height - 10}" stroke="#bbb"/>',
-        *(draw_row(gain, ROW_HEIGHT * (row + 2)) for row, gain in enumerate(gains)),
-        "</svg>\n",
-    ]
-    (DOCS / "quality.svg").write_text("\n".join(lines))
+    zero = f'<path d="M{ZERO} 40V{height - 10}" stroke="#bbb"/>'
+    rows = [draw_row(gain, ROW_HEIGHT * (row + 2)) for row, gain in enumerate(gains)]
+    chart.write(DOCS / "quality.svg", height, "Points gained over plain decoding, with 95% intervals", [zero, *rows])
 
 
 if __name__ == "__main__":
