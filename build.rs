@@ -5,7 +5,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     #[cfg(feature = "cuda")]
     cudaforge::KernelBuilder::new()
         .source_dir("src/kernels/cuda")
-        .watch(["src/kernels/cuda/block.cuh"])
+        .watch(["src/kernels/cuda/block.cuh", "src/kernels/cuda/tensor_core.cuh"])
         .args(["-std=c++17", "-O3"])
         .build_ptx()?;
     Ok(())

@@ -47,6 +47,6 @@ impl AdamStep {
         let count = parameters.elem_count();
         let mut arguments = vec![means.into(), squares.into(), gradient.into(), count.into()];
         arguments.extend([clip, mean_decay, square_decay, rate, square_gain, epsilon, kept].map(cuda::Argument::from));
-        cuda::launch("adamw", parameters, (count.div_ceil(cuda::MOST_THREADS), count), &arguments)
+        cuda::launch("adamw", parameters, cuda::Grid::by_row(count.div_ceil(cuda::MOST_THREADS), count), &arguments)
     }
 }

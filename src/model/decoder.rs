@@ -3,6 +3,7 @@
 //! A layer comes in two halves, and its caller puts attention between them.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -124,7 +125,7 @@ impl Decoder {
 
     pub fn embed(&self, tokens: &[u32], weak: WeakRows) -> Result<Tensor> {
         let embedded = self.matrices[&Site::Embedding].lookup(tokens)?;
-        self.adapt(embedded, weak, |adapter, first| adapter.embedding_delta(&tokens[first..]))
+        self.adapt(Site::Embedding, embedded, weak, |down, rows| down.lookup(&tokens[rows]))
     }
 
     /// A layer's rotated queries and keys, and its values, side by side.
@@ -141,9 +142,9 @@ impl Decoder {
 
     /// A layer's output, from its input and what attention gathered.
     pub fn after_attention(&self, layer: usize, hidden: &Tensor, attended: &Tensor, weak: WeakRows) -> Result<Tensor> {
-        let hidden = (hidden + self.project(Site::AttentionOut(layer), attended, weak)?)?;
+        let hidden = self.project_onto(hidden, Site::AttentionOut(layer), attended, weak)?;
         let gated = self.project(Site::GateUp(layer), &self.norms[layer].mlp.apply(&hidden)?, weak)?;
-        Ok((hidden + self.project(Site::Down(layer), &Activation::SwiGlu.apply(&gated)?, weak)?)?)
+        self.project_onto(&hidden, Site::Down(layer), &Activation::SwiGlu.apply(&gated)?, weak)
     }
 
     pub fn logits(&self, hidden: &Tensor, weak: WeakRows) -> Result<Tensor> {
@@ -153,7 +154,7 @@ impl Decoder {
     /// Some logits of a single row, from only those rows of the head.
     pub fn logits_of(&self, hidden: &Tensor, weak: WeakRows, tokens: &[u32]) -> Result<Vec<f32>> {
         match &self.matrices[&Site::Head] {
-            Linear::Packed(head) if !self.adapters(weak).any(|(adapter, _)| adapter.changes(Site::Head)) => {
+            Linear::Packed(head) if !self.adapters(weak).any(|(adapter, _)| adapter.update(Site::Head).is_some()) => {
                 Ok(ops::with_values(&self.final_norm.apply(hidden)?, |x| head.matrix().multiply_sparse(x, tokens))?)
             }
             _ => {
@@ -164,28 +165,33 @@ impl Decoder {
     }
 
     fn project(&self, site: Site, x: &Tensor, weak: WeakRows) -> Result<Tensor> {
-        let rows = x.dim(0)?;
-        let product = self.matrices[&site].apply(x)?;
-        self.adapt(product, weak, |adapter, first| adapter.delta(site, &x.narrow(0, first, rows - first)?))
+        self.adapt_product(site, self.matrices[&site].apply(x)?, x, weak)
+    }
+
+    fn project_onto(&self, residual: &Tensor, site: Site, x: &Tensor, weak: WeakRows) -> Result<Tensor> {
+        self.adapt_product(site, self.matrices[&site].add_to(residual, x)?, x, weak)
+    }
+
+    fn adapt_product(&self, site: Site, y: Tensor, x: &Tensor, weak: WeakRows) -> Result<Tensor> {
+        self.adapt(site, y, weak, |down, rows| down.apply(&x.narrow(0, rows.start, rows.len())?))
     }
 
     fn adapters<'a>(&'a self, weak: WeakRows<'a>) -> impl Iterator<Item = (&'a Adapter, usize)> {
         self.adapter.iter().map(|adapter| (adapter, 0)).chain(weak)
     }
 
-    /// Adds each adapter's `delta(adapter, first_row)` to its rows of `y`.
+    /// Adds each adapter's update to its rows of `y`. `reduce` takes those rows through the `down` factor.
     fn adapt(
         &self,
+        site: Site,
         mut y: Tensor,
         weak: WeakRows,
-        delta: impl Fn(&Adapter, usize) -> Result<Option<Tensor>>,
+        reduce: impl Fn(&Linear, Range<usize>) -> candle_core::Result<Tensor>,
     ) -> Result<Tensor> {
         let rows = y.dim(0)?;
         for (adapter, first) in self.adapters(weak).filter(|(_, first)| *first < rows) {
-            if let Some(delta) = delta(adapter, first)? {
-                let adapted = (y.narrow(0, first, rows - first)? + delta.to_dtype(y.dtype())?)?;
-                // Training adapts every row, so nothing that autograd follows is changed in place.
-                if first == 0 { y = adapted } else { y.slice_set(&adapted, 0, first)? }
+            if let Some([down, up]) = adapter.update(site) {
+                y = up.add_to(&y, &reduce(down, first..rows)?)?;
             }
         }
         Ok(y)

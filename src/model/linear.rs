@@ -7,7 +7,7 @@ use super::ops::{self, Dense, Packed, RowOp};
 use super::weights::{self, Weights};
 use super::{Placement, gpu};
 use crate::config::Quant;
-use crate::kernels::{Format, Matrix};
+use crate::kernels::{Format, Matrix, cuda};
 
 /// The names and output widths of modules that read the same input, and are fused into one product.
 pub type Modules = [(String, usize)];
@@ -16,16 +16,21 @@ pub type Modules = [(String, usize)];
 pub enum Linear {
     Packed(Packed),
     Dense(Dense),
-    Resident(gpu::Linear),
+    Quantized(gpu::Linear),
 }
 
 impl Linear {
     /// A module has a bias if the checkpoint holds one.
     pub fn load(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> Result<Self> {
-        if placement.is_gpu() {
-            return gpu::Linear::load(weights, modules, inputs, placement).map(Self::Resident);
+        let (quant, bias) = (weights.quant(placement, inputs, false), weights.biases(modules)?);
+        if !placement.is_gpu() {
+            return Self::pack(weights, modules, inputs, quant, bias);
         }
-        Self::pack(weights, modules, inputs, weights.quant(placement, inputs, false), weights.biases(modules)?)
+        let bias = bias.map(|bias| Tensor::new(bias, &placement.device)?.to_dtype(placement.dtype)).transpose()?;
+        Ok(match gpu::Products::load(weights, modules, inputs, placement)? {
+            Some(products) => Self::Quantized(gpu::Linear { products, bias }),
+            None => Self::plain(weights.fused(modules, inputs, placement)?, bias),
+        })
     }
 
     /// A matrix that can be looked up as an embedding table too. On a GPU it is not quantized, and gives f32.
@@ -53,15 +58,15 @@ impl Linear {
         Ok(Self::Packed(Packed::new(matrix.with_bias(&bias.unwrap_or_default()))))
     }
 
-    /// A layer that passes gradients back to what `weight` was built from.
-    pub fn trainable(weight: Tensor, bias: Option<Tensor>) -> Self {
+    /// It passes gradients back to whatever variables `weight` was built from.
+    pub fn plain(weight: Tensor, bias: Option<Tensor>) -> Self {
         Self::Dense(Dense { weight, bias, gives_f32: false })
     }
 
     /// A small f32 matrix that will not change, held exactly.
     pub fn frozen(weight: &Tensor, placement: &Placement) -> Result<Self> {
         if placement.is_gpu() {
-            return Ok(Self::trainable(weight.to_dtype(placement.dtype)?.to_device(&placement.device)?, None));
+            return Ok(Self::plain(weight.to_dtype(placement.dtype)?.to_device(&placement.device)?, None));
         }
         let (outputs, inputs) = weight.dims2()?;
         let matrix = ops::with_values(&weight.contiguous()?, |values| {
@@ -75,7 +80,26 @@ impl Linear {
         match self {
             Self::Packed(packed) => packed.apply(x),
             Self::Dense(dense) => dense.apply(x),
-            Self::Resident(resident) => resident.apply(x),
+            Self::Quantized(quantized) => quantized.apply(x),
+        }
+    }
+
+    /// `y`, with the product added to its last rows. It changes `y` in place unless that is all of them, which is how
+    /// training adds, so nothing that autograd follows is changed.
+    pub fn add_to(&self, y: &Tensor, x: &Tensor) -> candle_core::Result<Tensor> {
+        let first = y.dim(0)? - x.dim(0)?;
+        let base = y.narrow(0, first, x.dim(0)?)?;
+        match self {
+            Self::Dense(Dense { weight, bias: None, .. })
+                if x.device().is_cuda() && ![x, y, weight].iter().any(|tensor| tensor.track_op()) =>
+            {
+                let product = cuda::Product { x: &x.contiguous()?, weight, bias: None };
+                if first == 0 { product.plus(y) } else { product.add_in_place(&base).map(|_| y.clone()) }
+            }
+            _ => {
+                let sum = (base + self.apply(x)?.to_dtype(y.dtype())?)?;
+                if first == 0 { Ok(sum) } else { y.slice_set(&sum, 0, first).map(|()| y.clone()) }
+            }
         }
     }
 
@@ -84,7 +108,7 @@ impl Linear {
         match self {
             Self::Packed(packed) => packed.lookup(ids),
             Self::Dense(dense) => ops::select_rows(&dense.weight, ids.iter().map(|&id| id as usize)),
-            Self::Resident(_) => candle_core::bail!("this matrix was not loaded as a table"),
+            Self::Quantized(_) => candle_core::bail!("this matrix was not loaded as a table"),
         }
     }
 }

@@ -1,9 +1,24 @@
-// What the threads of one block do together. Every kernel gives each row a block of whole warps.
+// What the threads of one block do together. A block is of whole warps.
 #pragma once
 
 typedef unsigned long long u64;
 
-#define FOR_EACH(at, count) for (unsigned at = threadIdx.x; at < (count); at += blockDim.x)
+#define FOR_EACH(at, count) _Pragma("unroll 4") for (unsigned at = threadIdx.x; at < (count); at += blockDim.x)
+// The same, where the grid's second dimension shares a row among blocks.
+#define FOR_OWN(at, count)                                                                                             \
+    _Pragma("unroll 4") for (unsigned at = blockIdx.y * blockDim.x + threadIdx.x; at < (count); at += gridDim.y * blockDim.x)
+#define UNROLLED(at, count) _Pragma("unroll") for (unsigned at = 0; at < (count); at++)
+
+// From Hopper on, our kernels start before those ahead of them end. Each calls this before it touches their memory.
+__device__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ bool is_visible(unsigned token, unsigned position, unsigned back, unsigned ahead) {
+    return token < position ? position - token <= back : token - position <= ahead;
+}
 
 // Combines every thread's value, in an order that does not vary, and gives every thread the result.
 template <typename T, typename Combine> __device__ T across_block(T value, Combine combine) {

@@ -75,6 +75,7 @@ __device__ unsigned draw(const Draft &draft, Candidates candidates, float best_s
 extern "C" __global__ void __launch_bounds__(1024)
     choose_u32(Pick *picks, const Draft *drafts, u64 *scratch, unsigned vocabulary) {
     __shared__ unsigned plausible;
+    await_inputs();
     const Draft draft = drafts[blockIdx.x];
     scratch += (size_t)blockIdx.x * vocabulary;
     if (threadIdx.x == 0) plausible = 0;

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 
-use super::{driver, launch};
+use super::{Grid, driver, launch};
 
 /// How one request turns logits into a token.
 pub struct Rule {
@@ -68,6 +68,11 @@ pub fn choose(requests: &[(Rule, Tensor, Option<Tensor>)], vocabulary: usize) ->
     // SAFETY: the kernel writes every pick, and reads only the scratch that it has written.
     let words = |each: usize| unsafe { Tensor::empty(requests.len() * each, DType::U32, device) };
     let (picks, scratch) = (words(size_of::<Pick>() / size_of::<u32>())?, words(2 * vocabulary)?);
-    launch("choose", &picks, (requests.len(), vocabulary), &[(&drafts).into(), (&scratch).into(), vocabulary.into()])?;
+    launch(
+        "choose",
+        &picks,
+        Grid::by_row(requests.len(), vocabulary),
+        &[(&drafts).into(), (&scratch).into(), vocabulary.into()],
+    )?;
     Ok(bytemuck::cast_slice(&picks.to_vec1::<u32>()?).to_vec())
 }

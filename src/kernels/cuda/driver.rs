@@ -1,15 +1,31 @@
 //! The calls into CUDA that candle does not offer.
 
 use std::ffi::c_void;
+use std::sync::LazyLock;
 
 use candle_core::cuda::cudarc::cublas::{self, sys as blas};
-use candle_core::cuda::cudarc::driver::{DevicePtr, LaunchConfig, PushKernelArg, result, sys};
+use candle_core::cuda::cudarc::driver::{DevicePtr, result, sys};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaStorage, DType, Device, Result, Storage, Tensor, bail};
 
-const ROWS: &str = include_str!(concat!(env!("OUT_DIR"), "/rows.ptx"));
-const CHOOSE: &str = include_str!(concat!(env!("OUT_DIR"), "/choose.ptx"));
+macro_rules! module {
+    ($name:literal) => {
+        ($name, include_str!(concat!(env!("OUT_DIR"), "/", $name, ".ptx")))
+    };
+}
+
+/// A kernel is in the module that its name starts with, or else in the first.
+static MODULES: [(&str, &str); 4] = [module!("rows"), module!("choose"), module!("prefill"), module!("product")];
+
+/// The compute capability that the kernels were compiled for, such as 90.
+pub fn built_for() -> u32 {
+    static TARGET: LazyLock<Option<u32>> = LazyLock::new(|| {
+        let target = MODULES[0].1.split_once(".target sm_")?.1;
+        target.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
+    });
+    TARGET.expect("PTX names its target")
+}
 
 /// Opens a GPU on its default stream, or on one that runs beside it.
 pub fn open(index: usize, own_stream: bool) -> Result<Device> {
@@ -54,16 +70,36 @@ pub fn address(tensor: &Tensor) -> Result<u64> {
     Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
-pub fn launch(device: &Device, kernel: &str, (blocks, threads): (usize, usize), words: &[u64]) -> Result<()> {
-    let (module, ptx) = if kernel.starts_with("choose") { ("icd-choose", CHOOSE) } else { ("icd-rows", ROWS) };
-    let function = device.as_cuda_device()?.get_or_load_custom_func(kernel, module, ptx)?;
-    let mut call = function.builder();
-    for word in words {
-        call.arg(word);
-    }
-    let grid = LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (threads as u32, 1, 1), shared_mem_bytes: 0 };
+pub fn launch(device: &Device, kernel: &str, (blocks, threads): ([usize; 2], usize), words: &[u64]) -> Result<()> {
+    const HOPPER: u32 = 90;
+    let (module, ptx) = MODULES.iter().find(|(module, _)| kernel.starts_with(module)).unwrap_or(&MODULES[0]);
+    let (gpu, mut parameters) = (device.as_cuda_device()?, Vec::from_iter(words.iter().map(std::ptr::from_ref)));
+    gpu.cuda_stream().context().bind_to_thread().w()?;
+    let function = gpu.get_or_load_custom_func(kernel, module, ptx)?;
+    let mut start_early = sys::CUlaunchAttribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        pad: [0; 4],
+        value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+    };
+    let config = sys::CUlaunchConfig {
+        gridDimX: blocks[0] as u32,
+        gridDimY: blocks[1] as u32,
+        gridDimZ: 1,
+        blockDimX: threads as u32,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: 0,
+        hStream: gpu.cuda_stream().cu_stream(),
+        attrs: &mut start_early,
+        numAttrs: (built_for() >= HOPPER && std::env::var_os("X_NOPDL").is_none()).into(),
+    };
     // SAFETY: callers pass what the kernel declares, and the driver reads from each word the size of its parameter.
-    unsafe { call.launch(grid) }.w().map(drop)
+    // Every kernel calls `await_inputs`.
+    unsafe {
+        sys::cuLaunchKernelEx(&config, function.cu_function(), parameters.as_mut_ptr().cast(), std::ptr::null_mut())
+    }
+    .result()
+    .w()
 }
 
 /// The caller must keep `tensor` until `device` has synchronised.
@@ -81,20 +117,20 @@ pub fn copy(tensor: &Tensor, device: &Device) -> Result<Tensor> {
     Ok(Tensor::from_storage(copied, tensor.shape(), BackpropOp::none(), false))
 }
 
-/// `x · weightᵀ` in f32. Logits rounded to bf16 would be too coarse to subtract.
-pub fn exact_product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+/// Writes or adds `x · weightᵀ` to `out`. Unlike candle's product, it can give f32 from 16-bit operands.
+pub fn multiply(out: &Tensor, x: &Tensor, weight: &Tensor, adds: bool) -> Result<()> {
     let ((rows, inputs), outputs) = (x.dims2()?, weight.dim(0)?);
-    let operand = match (x.dtype(), weight.dtype()) {
-        (DType::BF16, DType::BF16) => blas::cudaDataType::CUDA_R_16BF,
-        (DType::F16, DType::F16) => blas::cudaDataType::CUDA_R_16F,
-        _ => return x.matmul(&weight.t()?),
+    let type_of = |tensor: &Tensor| match tensor.dtype() {
+        DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
+        DType::F16 => blas::cudaDataType::CUDA_R_16F,
+        _ => blas::cudaDataType::CUDA_R_32F,
     };
-    let (one, zero) = (1f32, 0f32);
-    // SAFETY: the product fills `out`. The sizes are the tensors' own, which cuBLAS reads as columns.
+    let (gpu, one, kept) = (x.device().as_cuda_device()?, 1f32, f32::from(adds));
+    gpu.cuda_stream().context().bind_to_thread().w()?;
+    // SAFETY: the sizes are the tensors' own, which cuBLAS reads as columns.
     unsafe {
-        let out = Tensor::empty((rows, outputs), DType::F32, x.device())?;
         cublas::result::gemm_ex(
-            *x.device().as_cuda_device()?.cublas_handle().handle(),
+            *gpu.cublas_handle().handle(),
             blas::cublasOperation_t::CUBLAS_OP_T,
             blas::cublasOperation_t::CUBLAS_OP_N,
             outputs as i32,
@@ -102,19 +138,18 @@ pub fn exact_product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
             inputs as i32,
             std::ptr::from_ref(&one).cast(),
             address(weight)? as *const c_void,
-            operand,
+            type_of(weight),
             inputs as i32,
             address(x)? as *const c_void,
-            operand,
+            type_of(x),
             inputs as i32,
-            std::ptr::from_ref(&zero).cast(),
-            address(&out)? as *mut c_void,
-            blas::cudaDataType::CUDA_R_32F,
+            std::ptr::from_ref(&kept).cast(),
+            address(out)? as *mut c_void,
+            type_of(out),
             outputs as i32,
             blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
             blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
         )
-        .w()?;
-        Ok(out)
     }
+    .w()
 }

@@ -22,7 +22,7 @@ pub fn address(_: &Tensor) -> Result<u64> {
     absent()
 }
 
-pub fn launch(_: &Device, _: &str, _: (usize, usize), _: &[u64]) -> Result<()> {
+pub fn launch(_: &Device, _: &str, _: ([usize; 2], usize), _: &[u64]) -> Result<()> {
     absent()
 }
 
@@ -30,6 +30,10 @@ pub fn copy(_: &Tensor, _: &Device) -> Result<Tensor> {
     absent()
 }
 
-pub fn exact_product(_: &Tensor, _: &Tensor) -> Result<Tensor> {
+pub fn multiply(_: &Tensor, _: &Tensor, _: &Tensor, _: bool) -> Result<()> {
     absent()
+}
+
+pub fn built_for() -> u32 {
+    0
 }

@@ -23,8 +23,8 @@ template <typename T> __device__ Moments moments(const T *x, unsigned width, flo
 }
 
 template <typename T>
-__device__ void normalize(T *out, const T *x, const float *weight, const float *bias, unsigned width, float epsilon,
-                          unsigned centered) {
+__device__ void normalize(T *__restrict__ out, const T *x, const float *weight, const float *bias, unsigned width,
+                          float epsilon, unsigned centered) {
     out = own_row(out, width), x = own_row(x, width);
     auto [mean, scale] = moments(x, width, epsilon, centered);
     FOR_EACH(at, width) out[at] = (float(x[at]) - mean) * scale * weight[at] + (bias ? bias[at] : 0.f);
@@ -56,10 +56,10 @@ __device__ float2 curve(float x, unsigned activation) {
     return {x * share, share + x * rise};
 }
 
-template <typename T> __device__ void activate(T *out, const T *x, unsigned width, unsigned activation) {
+template <typename T> __device__ void activate(T *__restrict__ out, const T *x, unsigned width, unsigned activation) {
     bool gated = activation != GELU;
     out = own_row(out, width), x = own_row(x, gated ? 2 * width : width);
-    FOR_EACH(at, width) out[at] = curve(x[at], activation).x * (gated ? float(x[width + at]) : 1.f);
+    FOR_OWN(at, width) out[at] = curve(x[at], activation).x * (gated ? float(x[width + at]) : 1.f);
 }
 
 template <typename T>
@@ -67,7 +67,7 @@ __device__ void activate_backward(T *out, const T *x, const T *gradient, unsigne
     bool gated = activation != GELU;
     unsigned inputs = gated ? 2 * width : width;
     out = own_row(out, inputs), x = own_row(x, inputs), gradient = own_row(gradient, width);
-    FOR_EACH(at, width) {
+    FOR_OWN(at, width) {
         auto [value, slope] = curve(x[at], activation);
         out[at] = float(gradient[at]) * slope * (gated ? float(x[width + at]) : 1.f);
         if (gated) out[width + at] = float(gradient[at]) * value;
@@ -75,10 +75,11 @@ __device__ void activate_backward(T *out, const T *x, const T *gradient, unsigne
 }
 
 template <typename T>
-__device__ void rotate(T *out, const T *x, const float *turns, unsigned width, unsigned heads, unsigned head_size) {
+__device__ void rotate(T *__restrict__ out, const T *x, const float *turns, unsigned width, unsigned heads,
+                       unsigned head_size) {
     out = own_row(out, width), x = own_row(x, width), turns = own_row(turns, head_size);
     unsigned half = head_size / 2;
-    FOR_EACH(at, width) {
+    FOR_OWN(at, width) {
         float value = x[at];
         if (at < heads * head_size) {
             float other = at % head_size < half ? -float(x[at + half]) : float(x[at - half]);
@@ -95,8 +96,7 @@ __device__ void masked_softmax(T *out, const T *x, unsigned tokens, unsigned que
     out = own_row(out, tokens), x = own_row(x, tokens);
     unsigned position = tokens - queries + blockIdx.x / group % queries;
     auto score = [&](unsigned at) {
-        bool is_visible = at < position ? position - at <= back : at - position <= ahead;
-        return is_visible ? float(x[at]) * scale : -CUDART_INF_F;
+        return is_visible(at, position, back, ahead) ? float(x[at]) * scale : -CUDART_INF_F;
     };
     float top = -CUDART_INF_F, sum = 0;
     FOR_EACH(at, tokens) top = fmaxf(top, score(at));
@@ -122,7 +122,10 @@ __device__ void gather(T *out, const T *keys, const T *values, const unsigned *b
 }
 
 #define KERNEL(name, suffix, parameters, arguments)                                                                    \
-    extern "C" __global__ void __launch_bounds__(1024) name##_##suffix parameters { name arguments; }
+    extern "C" __global__ void __launch_bounds__(1024) name##_##suffix parameters {                              \
+        await_inputs();                                                                                                \
+        name arguments;                                                                                                \
+    }
 
 #define KERNELS(T, suffix)                                                                                             \
     KERNEL(normalize, suffix, (T * a, const T *b, const float *c, const float *d, unsigned e, float f, unsigned g),    \
@@ -148,6 +151,7 @@ extern "C" __global__ void adamw_f32(float *parameters, float *means, float *squ
                                      unsigned count, float clip, float mean_decay, float square_decay, float rate,
                                      float square_gain, float epsilon, float kept) {
     unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
+    await_inputs();
     if (at >= count) return;
     float slope = gradient[at] * clip;
     means[at] = mean_decay * means[at] + (1 - mean_decay) * slope;

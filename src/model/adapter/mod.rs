@@ -40,7 +40,7 @@ impl Adapter {
         factors: &HashMap<String, Factors>,
         placement: &Placement,
     ) -> Result<Self> {
-        Self::fuse(config, factors, |factor| Ok(Linear::trainable(factor.to_dtype(placement.dtype)?, None)))
+        Self::fuse(config, factors, |factor| Ok(Linear::plain(factor.to_dtype(placement.dtype)?, None)))
     }
 
     /// Fuses the factors as the decoder fuses the modules.
@@ -82,15 +82,8 @@ impl Adapter {
         self.first_layer
     }
 
-    pub(super) fn changes(&self, site: Site) -> bool {
-        self.updates.contains_key(&site)
-    }
-
-    pub(super) fn delta(&self, site: Site, x: &Tensor) -> Result<Option<Tensor>> {
-        Ok(self.updates.get(&site).map(|[down, up]| up.apply(&down.apply(x)?)).transpose()?)
-    }
-
-    pub(super) fn embedding_delta(&self, tokens: &[u32]) -> Result<Option<Tensor>> {
-        Ok(self.updates.get(&Site::Embedding).map(|[down, up]| up.apply(&down.lookup(tokens)?)).transpose()?)
+    /// The two factors of a site's update, `down` first.
+    pub(super) fn update(&self, site: Site) -> Option<&[Linear; 2]> {
+        self.updates.get(&site)
     }
 }

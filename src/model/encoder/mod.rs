@@ -195,7 +195,7 @@ impl Encoder {
         let mask_filler = || {
             let bias = bottom.vector(if is_modern { "decoder" } else { "lm_head" }, "bias", vocabulary)?;
             let product = match &embeddings.tokens {
-                Linear::Dense(Dense { weight, .. }) => Linear::trainable(weight.clone(), Some(bias)),
+                Linear::Dense(Dense { weight, .. }) => Linear::plain(weight.clone(), Some(bias)),
                 _ => Linear::load_biased(
                     weights,
                     &[(table.into(), vocabulary)],

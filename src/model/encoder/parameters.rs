@@ -64,7 +64,7 @@ impl Loader<'_> {
         let weight = self.keep(self.weights.fused(modules, inputs, self.placement)?, modules, "weight")?;
         let bias =
             self.weights.biases(modules)?.map(|bias| self.keep(Tensor::new(bias, &Device::Cpu)?, modules, "bias"));
-        Ok(Linear::trainable(weight, bias.transpose()?))
+        Ok(Linear::plain(weight, bias.transpose()?))
     }
 
     pub fn linear(&self, names: &[String], outputs: usize, inputs: usize) -> Result<Linear> {

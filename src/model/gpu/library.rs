@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::quantized::QTensor;
 use candle_core::{Result, Tensor, bail};
-use mistralrs_quant::{GgufMatMul, QuantMethod, QuantMethodConfig, ShardedSafeTensors, UnquantLinear};
+use mistralrs_quant::{GgufMatMul, QuantMethod, QuantMethodConfig, ShardedSafeTensors};
 use serde_json::Value;
 
 use crate::model::Placement;
@@ -14,11 +14,6 @@ use crate::model::Placement;
 pub struct Product(Arc<dyn QuantMethod>);
 
 impl Product {
-    pub fn plain(weight: Tensor) -> Result<Self> {
-        let config = QuantMethodConfig::Unquantized(candle_nn::Linear::new(weight, None));
-        Ok(Self(Arc::new(UnquantLinear::new(config)?)))
-    }
-
     pub fn quantized(weight: QTensor) -> Result<Self> {
         Ok(Self(Arc::new(GgufMatMul::new(QuantMethodConfig::Gguf { q_weight: Arc::new(weight), b: None })?)))
     }

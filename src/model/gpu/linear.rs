@@ -1,4 +1,4 @@
-//! A frozen linear layer on a GPU.
+//! A quantized linear layer on a GPU.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,26 +17,37 @@ use crate::model::weights::Weights;
 
 #[derive(Clone)]
 pub struct Linear {
-    /// One for all the modules, unless they came quantized and so cannot be fused.
-    products: Arc<[Product]>,
-    bias: Option<Tensor>,
+    pub products: Products,
+    pub bias: Option<Tensor>,
 }
 
-impl Linear {
-    pub fn load(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> anyhow::Result<Self> {
-        let products = match weights.quantization().filter(|_| weights.is_quantized(&modules[0].0)) {
-            Some(settings) => {
-                let load = |(name, outputs): &(String, usize)| {
-                    let tensors = for_kernels(weights.quantized_parts(name, &placement.device)?, settings, inputs);
-                    let tensors = tensors.context(name.clone())?;
-                    Product::prequantized(tensors, settings, (*outputs, inputs), placement).context(name.clone())
-                };
-                modules.iter().map(load).collect::<anyhow::Result<_>>()?
-            }
-            None => Arc::from([fused(weights, modules, inputs, placement)?]),
+/// One for all the modules, unless they came quantized and so cannot be fused.
+#[derive(Clone)]
+pub struct Products(Arc<[Product]>);
+
+impl Products {
+    /// None if the modules are not to be held quantized.
+    pub fn load(
+        weights: &Weights,
+        modules: &Modules,
+        inputs: usize,
+        placement: &Placement,
+    ) -> anyhow::Result<Option<Self>> {
+        if let Some(settings) = weights.quantization().filter(|_| weights.is_quantized(&modules[0].0)) {
+            let load = |(name, outputs): &(String, usize)| {
+                let tensors = for_kernels(weights.quantized_parts(name, &placement.device)?, settings, inputs);
+                let tensors = tensors.context(name.clone())?;
+                Product::prequantized(tensors, settings, (*outputs, inputs), placement).context(name.clone())
+            };
+            return Ok(Some(Self(modules.iter().map(load).collect::<anyhow::Result<_>>()?)));
+        }
+        let format = match weights.quant(placement, inputs, false) {
+            Quant::Q8 => GgmlDType::Q8_0,
+            Quant::Q4 => GgmlDType::Q4_0,
+            _ => return Ok(None),
         };
-        let bias = weights.biases(modules)?.map(|bias| Tensor::new(bias, &placement.device)?.to_dtype(placement.dtype));
-        Ok(Self { products, bias: bias.transpose()? })
+        let on_host = weights.fused(modules, inputs, &Placement::cpu(Quant::None))?;
+        Ok(Some(Self([Product::quantized(QTensor::quantize_onto(&on_host, format, &placement.device)?)?].into())))
     }
 }
 
@@ -74,26 +85,17 @@ fn marlin_zero_points(words: &[i32]) -> Vec<i32> {
     transposed.collect()
 }
 
-fn fused(weights: &Weights, modules: &Modules, inputs: usize, placement: &Placement) -> anyhow::Result<Product> {
-    let format = match weights.quant(placement, inputs, false) {
-        Quant::Q8 => GgmlDType::Q8_0,
-        Quant::Q4 => GgmlDType::Q4_0,
-        _ => return Ok(Product::plain(weights.fused(modules, inputs, placement)?)?),
-    };
-    let on_host = weights.fused(modules, inputs, &Placement::cpu(Quant::None))?;
-    Ok(Product::quantized(QTensor::quantize_onto(&on_host, format, &placement.device)?)?)
-}
-
 impl RowOp for Linear {
-    const NAME: &'static str = "gpu-linear";
+    const NAME: &'static str = "quantized-matmul";
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let product = Tensor::cat(&self.products.iter().map(|part| part.multiply(x)).collect::<Result<Vec<_>>>()?, 1)?;
+        let product =
+            Tensor::cat(&self.products.0.iter().map(|part| part.multiply(x)).collect::<Result<Vec<_>>>()?, 1)?;
         self.bias.as_ref().map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))
     }
 
     fn backward(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
-        let weight = Tensor::cat(&self.products.iter().map(Product::weight).collect::<Result<Vec<_>>>()?, 0)?;
+        let weight = Tensor::cat(&self.products.0.iter().map(Product::weight).collect::<Result<Vec<_>>>()?, 0)?;
         gradient.matmul(&weight.to_dtype(gradient.dtype())?)
     }
 }

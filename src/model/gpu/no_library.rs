@@ -12,10 +12,6 @@ use crate::model::Placement;
 pub enum Product {}
 
 impl Product {
-    pub fn plain(_: Tensor) -> Result<Self> {
-        Err(Error::NotCompiledWithCudaSupport)
-    }
-
     pub fn quantized(_: QTensor) -> Result<Self> {
         Err(Error::NotCompiledWithCudaSupport)
     }

@@ -1,21 +1,21 @@
 //! Keys and values on a GPU, in the layout of paged attention.
 //!
-//! That kernel reads the pages in place for one query at a time, which suits decoding. A longer chunk gathers its
-//! sequence and multiplies on the tensor cores.
+//! That kernel reads the pages in place for one query at a time, which suits decoding. Longer chunks go to our prefill
+//! kernel or, in the types and sizes that it lacks, gather their sequence and multiply matrices.
 
 use anyhow::ensure;
 use candle_core::{Result, Tensor};
 
 use super::library;
 use crate::kernels::attention::{BLOCK_TOKENS, Heads, Reach, Span};
-use crate::kernels::cuda;
+use crate::kernels::cuda::{self, Grid, Prefill};
 use crate::model::{Placement, ops};
 
 /// Keys are stored in runs of this many bytes.
 const RUN_BYTES: usize = 16;
 const PAGED_HEAD_SIZES: [usize; 8] = [64, 80, 96, 112, 128, 192, 256, 512];
-/// Above this, gathering costs less than reading the pages again for each query.
-const MOST_PAGED_QUERIES: usize = 16;
+/// Above this, reading the pages again for each query costs more than the other routes.
+const MOST_PAGED_QUERIES: usize = 8;
 /// The kernel keeps a sequence's scores in shared memory.
 const LONGEST_PAGED: usize = 16384;
 
@@ -34,8 +34,16 @@ type Outline = Vec<([usize; 4], Vec<u32>)>;
 
 struct Route {
     paged: Option<PagedQueries>,
-    /// For each span, its blocks if it is gathered.
-    gathered: Vec<Option<Tensor>>,
+    prefill: Option<Prefill>,
+    /// For each span that has queries, in order.
+    ways: Vec<Way>,
+}
+
+enum Way {
+    Paged,
+    Prefill,
+    /// From these blocks.
+    Gathered(Tensor),
 }
 
 /// Queries that each count as a sequence of their own.
@@ -87,7 +95,7 @@ impl Store {
     pub fn attend(&mut self, rows: &Tensor, spans: &[Span], reach: Reach) -> Result<Tensor> {
         let (heads, (pages, outline)) = (self.heads, self.locate(spans)?);
         let route = remembered(&mut self.route, (outline, reach), |(outline, _)| {
-            Route::new(heads, spans, outline, reach, rows.device())
+            Route::new(heads, spans, outline, reach, rows)
         })?;
         let paged = route.paged.as_ref().map(|paged| {
             let own =
@@ -95,16 +103,20 @@ impl Store {
             let queries = own.reshape((own.dim(0)?, (), heads.size))?.narrow(1, 0, heads.queries)?;
             library::attend_to_pages(&queries, &pages, [&paged.tables, &paged.lengths], paged.longest)?.flatten_from(1)
         });
-        let (paged, mut taken, mut pieces) = (paged.transpose()?, 0, Vec::new());
-        let spans: Vec<_> = spans.iter().zip(&route.gathered).filter(|(span, _)| span.queries > 0).collect();
-        for run in spans.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
-            if let (span, Some(blocks)) = run[0] {
+        let prefill = route.prefill.as_ref().map(|prefill| prefill.attend(rows, &pages, heads, reach));
+        let (results, mut taken, mut pieces) = ([paged.transpose()?, prefill.transpose()?], [0; 2], Vec::new());
+        let spans: Vec<_> = spans.iter().filter(|span| span.queries > 0).zip(&route.ways).collect();
+        for run in spans.chunk_by(|a, b| matches!((a.1, b.1), (Way::Paged, Way::Paged) | (Way::Prefill, Way::Prefill)))
+        {
+            let (span, way) = run[0];
+            let kernel = usize::from(matches!(way, Way::Prefill));
+            if let Way::Gathered(blocks) = way {
                 let queries = rows.narrow(0, span.query_rows().start, span.queries)?;
                 pieces.push(attend_gathered(&queries, &pages, blocks, span.end(), heads, reach)?);
-            } else if let Some(paged) = &paged {
+            } else if let Some(result) = &results[kernel] {
                 let count = run.iter().map(|(span, _)| span.queries).sum();
-                pieces.push(paged.narrow(0, taken, count)?);
-                taken += count;
+                pieces.push(result.narrow(0, taken[kernel], count)?);
+                taken[kernel] += count;
             }
         }
         Tensor::cat(&pieces, 0)
@@ -121,30 +133,33 @@ fn attend_gathered(
 ) -> Result<Tensor> {
     let out = ((2, heads.key_values, tokens, heads.size), rows.dtype(), rows.device());
     let sizes = [BLOCK_TOKENS, heads.key_values, heads.size].map(cuda::Argument::from);
-    let gathered = cuda::fill("gather", out, tokens, &[[keys.into(), values.into(), blocks.into()], sizes].concat())?;
+    let gathered = cuda::fill(
+        "gather",
+        out,
+        Grid::by_row(tokens, heads.key_values * heads.size),
+        &[[keys.into(), values.into(), blocks.into()], sizes].concat(),
+    )?;
     let queries = rows.narrow(1, 0, heads.queries * heads.size)?;
     ops::attend_densely(&queries, [&gathered.get(0)?, &gathered.get(1)?], reach)
 }
 
 impl Route {
-    fn new(
-        heads: Heads,
-        spans: &[Span],
-        outline: &Outline,
-        reach: Reach,
-        device: &candle_core::Device,
-    ) -> Result<Self> {
-        let (mut queries, mut gathered) = (Vec::new(), Vec::new());
-        for (span, (_, blocks)) in spans.iter().zip(outline) {
-            // The kernel has no sliding window.
+    fn new(heads: Heads, spans: &[Span], outline: &Outline, reach: Reach, rows: &Tensor) -> Result<Self> {
+        let (device, mut queries, mut long, mut ways) = (rows.device(), Vec::new(), Vec::new(), Vec::new());
+        for (span, (_, blocks)) in spans.iter().zip(outline).filter(|(span, _)| span.queries > 0) {
+            // The paged kernel has no sliding window.
             let sees_all = span.end().saturating_sub(1) <= reach.back;
             let suits = PAGED_HEAD_SIZES.contains(&heads.size) && span.end() <= LONGEST_PAGED && sees_all;
-            let is_paged = span.queries == 0 || suits && span.queries <= MOST_PAGED_QUERIES;
-            if is_paged {
+            ways.push(if suits && span.queries <= MOST_PAGED_QUERIES {
                 let length = |row: usize| reach.visible(span.start + row - span.rows.start, span.end()).end as u32;
                 queries.extend(span.query_rows().map(|row| (row as u32, length(row), blocks)));
-            }
-            gathered.push((!is_paged).then(|| Tensor::new(&blocks[..], device)).transpose()?);
+                Way::Paged
+            } else if Prefill::takes(heads, rows.dtype()) && std::env::var_os("X_NOFLASH").is_none() {
+                long.push((span, &blocks[..]));
+                Way::Prefill
+            } else {
+                Way::Gathered(Tensor::new(&blocks[..], device)?)
+            });
         }
         let paged = queries.iter().map(|query| query.1 as usize).max().map(|longest| {
             let width = longest.div_ceil(BLOCK_TOKENS);
@@ -157,7 +172,8 @@ impl Route {
                 longest,
             })
         });
-        Ok(Self { paged: paged.transpose()?, gathered })
+        let prefill = (!long.is_empty()).then(|| Prefill::new(&long, device));
+        Ok(Self { paged: paged.transpose()?, prefill: prefill.transpose()?, ways })
     }
 }
 
@@ -179,16 +195,23 @@ mod tests {
 
     #[test]
     fn gpu_attention_equals_the_cpu_s_by_every_route() -> anyhow::Result<()> {
-        for (size, window, dtype) in [(64, None, DType::F32), (64, Some(20), DType::BF16), (16, None, DType::F16)] {
+        for (size, window, dtype) in [
+            (64, None, DType::F32),
+            (64, Some(20), DType::BF16),
+            (128, None, DType::BF16),
+            (128, Some(70), DType::F16),
+            (16, None, DType::F16),
+        ] {
             let (heads, reach) = (Heads { queries: 4, key_values: 2, size }, Reach::causal(window));
             let places = [Placement::cpu(Quant::None), Placement::for_tests(Quant::None).computing_in(dtype)];
-            let mut stores = places.each_ref().map(|placement| Store::new(heads, 3, 8, placement).unwrap());
-            let tables: [&[u32]; 3] = [&[5, 0, 3], &[1, 7], &[2]];
+            let mut stores = places.each_ref().map(|placement| Store::new(heads, 3, 16, placement).unwrap());
+            let tables: [&[u32]; 3] = [&[5, 0, 3, 15, 9, 8, 4, 12, 11, 14, 13], &[1, 7], &[2]];
             // Each sequence's start, tokens and queries: prompts, then a mixed step, then decoding.
             for step in [
                 [(0, 35, 35), (0, 3, 3), (0, 9, 0)],
-                [(35, 1, 1), (3, 18, 17), (9, 4, 2)],
-                [(36, 1, 1), (21, 1, 1), (13, 1, 1)],
+                [(35, 131, 131), (3, 18, 17), (9, 2, 2)],
+                [(166, 1, 1), (21, 9, 9), (11, 2, 1)],
+                [(167, 1, 1), (30, 1, 1), (13, 1, 1)],
             ] {
                 let mut end = 0;
                 let spans = std::array::from_fn::<_, 3, _>(|at| {
@@ -203,7 +226,8 @@ mod tests {
                     store.write(&fused, &spans)?;
                     results.push(store.attend(&fused, &spans, reach)?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?);
                 }
-                let gap = (&results[0] - &results[1])?.sqr()?.mean_all()?.sqrt()?.to_scalar::<f32>()?;
+                let gap = (&results[0] - &results[1])?.sqr()?.mean(1)?.sqrt()?.to_vec1::<f32>()?;
+                let gap = gap.into_iter().max_by(f32::total_cmp).unwrap().abs();
                 assert!(gap < if dtype == DType::F32 { 1e-5 } else { 4e-3 }, "{gap} in {dtype:?} at {step:?}");
             }
         }

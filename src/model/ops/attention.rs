@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 
 use super::{RowOp, from_rows, on_gpu, with_both, with_values};
 use crate::kernels::attention::{Heads, KvStore, Precision, Reach};
+use crate::kernels::cuda::Grid;
 use crate::kernels::{dense, pool, vector};
 use crate::model::store::{private_blocks, whole_spans};
 
@@ -61,7 +62,7 @@ impl RowOp for MaskedSoftmax {
         let (Self { queries, group, reach, scale }, tokens) = (*self, x.dim(1)?);
         if x.device().is_cuda() {
             let counts = [tokens, queries, group, reach.back, reach.ahead].map(Into::into);
-            return on_gpu("masked_softmax", x, tokens, &[&counts[..], &[scale.into()]].concat());
+            return on_gpu(("masked_softmax", Grid::by_row), x, tokens, &[&counts[..], &[scale.into()]].concat());
         }
         let mut weights = vec![0.0; x.elem_count()];
         with_values(x, |x| {

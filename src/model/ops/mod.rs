@@ -14,7 +14,7 @@ pub use loss::TokenLoss;
 pub use products::{Dense, Packed};
 pub use rows::{Norm, Rotate};
 
-use crate::kernels::cuda;
+use crate::kernels::cuda::{self, Grid};
 pub use crate::kernels::vector::Activation;
 
 fn extent(layout: &Layout) -> Result<std::ops::Range<usize>> {
@@ -55,9 +55,14 @@ fn with_both(x: &Tensor, other: &Tensor, kernel: impl FnOnce(&[f32], &[f32]) -> 
 }
 
 /// Runs a GPU kernel that reads `x` and gives a row of `width` for each of its rows.
-fn on_gpu(kernel: &str, x: &Tensor, width: usize, arguments: &[cuda::Argument]) -> Result<Tensor> {
+fn on_gpu(
+    (kernel, grid): (&str, fn(usize, usize) -> Grid),
+    x: &Tensor,
+    width: usize,
+    arguments: &[cuda::Argument],
+) -> Result<Tensor> {
     let rows = x.dim(0)?;
-    cuda::fill(kernel, ((rows, width), x.dtype(), x.device()), rows, &[&[x.into()], arguments].concat())
+    cuda::fill(kernel, ((rows, width), x.dtype(), x.device()), grid(rows, width), &[&[x.into()], arguments].concat())
 }
 
 pub fn from_rows(values: Vec<f32>, width: usize) -> Result<Tensor> {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{DType, Result, Storage, Tensor};
 
 use super::{RowOp, from_rows, with_values};
 use crate::kernels::{Matrix, cuda, dense};
@@ -54,7 +54,7 @@ impl RowOp for Packed {
 pub struct Dense {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
-    /// Whatever the type of its inputs. Then the bias is f32 too.
+    /// Whatever the type of its inputs, since logits in bf16 are too coarse to subtract. Then the bias is f32 too.
     pub gives_f32: bool,
 }
 
@@ -62,12 +62,13 @@ impl RowOp for Dense {
     const NAME: &'static str = "dense-matmul";
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (self.weight.detach(), self.bias.as_ref().map(Tensor::detach));
         if x.device().is_cpu() {
-            return on_cpu(x, &weight.t()?, bias.map(|bias| bias.to_vec1()).transpose()?.as_deref());
+            let bias = self.bias.as_ref().map(Tensor::to_vec1).transpose()?;
+            return on_cpu(x, &self.weight.detach().t()?, bias.as_deref());
         }
-        let y = if self.gives_f32 { cuda::exact_product(x, &weight)? } else { x.matmul(&weight.t()?)? };
-        bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias))
+        let (weight, bias) = (self.weight.contiguous()?, self.bias.as_ref().map(Tensor::detach));
+        let product = cuda::Product { x, weight: &weight, bias: bias.as_ref() };
+        product.to_tensor(if self.gives_f32 { DType::F32 } else { x.dtype() })
     }
 
     fn backward(&self, x: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {

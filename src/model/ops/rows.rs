@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 use super::products::column_sums;
 use super::{Activation, RowOp, from_rows, on_gpu, with_both, with_values};
 use crate::kernels::attention::Heads;
-use crate::kernels::cuda::Argument;
+use crate::kernels::cuda::{Argument, Grid};
 use crate::kernels::vector;
 use crate::model::rope::Turns;
 
@@ -30,7 +30,7 @@ impl RowOp for Norm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if x.device().is_cuda() {
             let parameters = self.parameters().map(Argument::Address);
-            return on_gpu("normalize", x, x.dim(1)?, &[&parameters[..], &self.settings()].concat());
+            return on_gpu(("normalize", Grid::by_row), x, x.dim(1)?, &[&parameters[..], &self.settings()].concat());
         }
         let bias = self.bias.as_ref().map(Tensor::to_vec1).transpose()?;
         with_both(x, &self.weight, |x, weight| {
@@ -41,7 +41,12 @@ impl RowOp for Norm {
     fn backward(&self, x: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Tensor> {
         if x.device().is_cuda() {
             let inputs = [gradient, &self.weight].map(Argument::from);
-            return on_gpu("normalize_backward", x, x.dim(1)?, &[&inputs[..], &self.settings()].concat());
+            return on_gpu(
+                ("normalize_backward", Grid::by_row),
+                x,
+                x.dim(1)?,
+                &[&inputs[..], &self.settings()].concat(),
+            );
         }
         let weight = self.weight.to_vec1()?;
         with_both(x, gradient, |x, slopes| vector::normalize_backward(x, slopes, &weight, self.epsilon, self.centered))
@@ -63,7 +68,7 @@ impl RowOp for Activation {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (inputs, outputs) = (x.dim(1)?, self.outputs(x.dim(1)?));
         match x.device().is_cuda() {
-            true => on_gpu("activate", x, outputs, &[outputs.into(), (*self as usize).into()]),
+            true => on_gpu(("activate", Grid::by_value), x, outputs, &[outputs.into(), (*self as usize).into()]),
             false => from_rows(with_values(x, |x| self.of_rows(x, inputs))?, outputs),
         }
     }
@@ -71,7 +76,12 @@ impl RowOp for Activation {
     fn backward(&self, x: &Tensor, y: &Tensor, gradient: &Tensor) -> Result<Tensor> {
         let (inputs, outputs) = (x.dim(1)?, y.dim(1)?);
         match x.device().is_cuda() {
-            true => on_gpu("activate_backward", x, inputs, &[gradient.into(), outputs.into(), (*self as usize).into()]),
+            true => on_gpu(
+                ("activate_backward", Grid::by_value),
+                x,
+                inputs,
+                &[gradient.into(), outputs.into(), (*self as usize).into()],
+            ),
             false => with_both(x, gradient, |x, gradient| self.slopes(x, gradient, inputs)),
         }
     }
@@ -90,7 +100,12 @@ impl RowOp for Rotate {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (width, rotated, size) = (x.dim(1)?, self.heads.queries + self.heads.key_values, self.heads.size);
         match x.device().is_cuda() {
-            true => on_gpu("rotate", x, width, &[(&self.turns.0).into(), width.into(), rotated.into(), size.into()]),
+            true => on_gpu(
+                ("rotate", Grid::by_value),
+                x,
+                width,
+                &[(&self.turns.0).into(), width.into(), rotated.into(), size.into()],
+            ),
             false => with_both(x, &self.turns.0, |x, turns| vector::rotate(x, width, rotated, turns, size)),
         }
     }
