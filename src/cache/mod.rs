@@ -28,6 +28,7 @@ struct Blocks {
     idle: BTreeMap<u64, u32>,
     index: HashMap<Key, u32>,
     clock: u64,
+    keeps_prefixes: bool,
 }
 
 impl Blocks {
@@ -72,9 +73,9 @@ impl Blocks {
 pub struct BlockPool(Rc<RefCell<Blocks>>);
 
 impl BlockPool {
-    pub fn new(blocks: usize) -> Self {
+    pub fn new(blocks: usize, keeps_prefixes: bool) -> Self {
         let (all, empty) = (vec![Block::default(); blocks], (0..blocks as u32).rev().collect());
-        Self(Rc::new(RefCell::new(Blocks { all, empty, ..Blocks::default() })))
+        Self(Rc::new(RefCell::new(Blocks { all, empty, keeps_prefixes, ..Blocks::default() })))
     }
 
     pub fn available(&self) -> usize {
@@ -146,7 +147,7 @@ impl BlockTable {
         let blocks = &mut *self.pool.0.borrow_mut();
         for (tokens, &id) in tokens.chunks_exact(BLOCK_TOKENS).zip(&self.ids).skip(self.keyed) {
             (self.keyed, self.last_key) = (self.keyed + 1, next_key(&self.last_key, tokens));
-            if *blocks.index.entry(self.last_key).or_insert(id) == id {
+            if blocks.keeps_prefixes && *blocks.index.entry(self.last_key).or_insert(id) == id {
                 blocks.all[id as usize].key = Some(self.last_key);
             }
         }
@@ -176,7 +177,7 @@ mod tests {
         fn blocks_are_conserved_and_reuse_is_truthful(
             actions in prop::collection::vec((0..8u8, 0..2u8, prop::collection::vec(0..2u32, 0..5), 0..20usize), 1..60),
         ) {
-            let pool = BlockPool::new(BLOCKS);
+            let pool = BlockPool::new(BLOCKS, true);
             let mut tables: Vec<BlockTable> = Vec::new();
             let mut contents = vec![(0, Vec::new()); BLOCKS];
             for (action, scope, pattern, extra) in actions {

@@ -9,7 +9,7 @@ use clap::{ArgMatches, Args};
 
 use super::training::{check_rate, resumable_file, train};
 use super::{ModelFlags, start_logs};
-use crate::config::LogFormat;
+use crate::config::{EngineKind, LogFormat};
 use crate::model::Placement;
 use crate::model::adapter::peft;
 use crate::service::{Checkpoint, Identity};
@@ -118,17 +118,17 @@ impl Lora {
         start_logs(LogFormat::Text);
         crate::kernels::pool::start(settings.threads.map(Into::into));
         let placement = Placement::open(settings.device, settings.quant, false)?;
-        let (mut checkpoint, reader) = Checkpoint::open(&settings.model, settings.dtype, |_| Ok(placement))?;
+        let (mut checkpoint, reader) =
+            Checkpoint::open(&settings.model, (EngineKind::Native, settings.dtype), |_| Ok(placement))?;
         ensure!(
-            checkpoint.config.quantization.is_none(),
+            !checkpoint.outline().is_quantized,
             "a quantized checkpoint cannot be trained; name the unquantized one"
         );
         // Gradients would underflow in f16.
         if checkpoint.placement.dtype == DType::F16 {
             checkpoint.placement.dtype = DType::BF16;
         }
-        Checkpoint::require_room(&[&checkpoint])?;
-        let all = checkpoint.config.layers();
+        let all = checkpoint.outline().layers;
         let recipe = Recipe {
             layers: self
                 .layers
@@ -153,7 +153,7 @@ impl Lora {
             end_token: reader.end_token(),
             lesson,
             instruction: self.instruction.as_deref(),
-            max_tokens: self.max_tokens.min(checkpoint.config.context),
+            max_tokens: self.max_tokens.min(checkpoint.outline().context),
         };
         let dataset = Dataset::read(&self.data, self.limit, &encoding, &self.out)?;
         let place = checkpoint.placement.describe()?;

@@ -90,6 +90,8 @@ fn exit_naming_variable(error: &clap::Error) -> ! {
 
 fn start_logs(format: LogFormat) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,icd=info"));
+    // It reports each answer that we end as a failure. Its real ones come back to us, and we log those.
+    let filter = filter.add_directive("mistralrs_core=off".parse().expect("it is a directive"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
     match format {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),

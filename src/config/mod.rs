@@ -23,7 +23,7 @@ macro_rules! choices {
 
 choices!(Quant { Auto, None, Q8, Q4 });
 choices!(Dtype { Auto, Bf16, F16, F32 });
-choices!(EngineKind { Auto, Native });
+choices!(EngineKind { Auto, Native, Mistralrs });
 choices!(DetectorLayout { Auto, Lettuce, Pair });
 choices!(LogFormat { Text, Json });
 
@@ -146,10 +146,10 @@ pub struct ModelSettings {
     /// A file from `icd detector calibrate` [default: the bundled one]
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
-    /// Which engine runs the model
+    /// What runs the model; auto is our own decoder if it has the architecture, and else mistral.rs
     #[arg(long, value_enum, default_value = "auto")]
     pub engine: EngineKind,
-    /// How weights are held; auto is q8 on the CPU, none on a GPU, and as it is for a GGUF file
+    /// How weights are held; auto is q8 on the CPU, none on a GPU or mistral.rs, and as it is for a GGUF file
     #[arg(long, value_enum, default_value = "auto")]
     pub quant: Quant,
     /// Where the model runs; auto takes a GPU if there is one

@@ -30,6 +30,8 @@ pub struct Models {
     pub vocabulary: usize,
     /// Whether every model is.
     pub on_gpu: bool,
+    /// Whether blocks outlive their request. mistral.rs keeps nothing in them.
+    pub keeps_prefixes: bool,
 }
 
 /// What to do when a queue is full.

@@ -132,7 +132,8 @@ impl Bench {
         let load = |model: &str, adapter: Option<&str>| {
             let folder = crate::fixture(model);
             let config = DecoderConfig::load(&folder).unwrap();
-            let factors = adapter.map(|name| peft::read(&crate::fixture(name), &folder, &config).unwrap());
+            let factors =
+                adapter.map(|name| peft::read(&crate::fixture(name), &peft::Host::decoder(&folder, &config)).unwrap());
             let placement = Placement::cpu(setup.quant);
             let adapter = factors.map(|factors| Adapter::new(&config, &factors, &placement).unwrap());
             let decoder = Decoder::load(&Weights::of_model(&folder).unwrap(), config, placement, None).unwrap();
@@ -149,6 +150,7 @@ impl Bench {
             (load("models/llama", Some("adapters/llama-top")), load("models/llama-small", None));
         let (original_tokens, checkpoint_passes) = (original.tokens.clone(), checkpoint.passes.clone());
         let models = Models {
+            keeps_prefixes: true,
             original,
             checkpoint: Some(checkpoint),
             blocks: setup.blocks,

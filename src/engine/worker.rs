@@ -29,7 +29,9 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(models: Models, limits: BatchLimits, metrics: Arc<Metrics>, clock: Arc<Mutex<Option<Instant>>>) -> Self {
-        let pools = (0..=models.checkpoint.iter().len()).map(|_| BlockPool::new(models.blocks)).collect();
+        let pools = (0..=models.checkpoint.iter().len())
+            .map(|_| BlockPool::new(models.blocks, models.keeps_prefixes))
+            .collect();
         Self { models, scheduler: Scheduler::new(pools, limits, metrics.clone()), metrics, step_started: clock }
     }
 
@@ -75,6 +77,9 @@ impl Worker {
             }
         }
         self.scheduler.retire();
+        if self.scheduler.running.is_empty() {
+            self.models.checkpoint.iter_mut().chain([&mut self.models.original]).for_each(|model| model.rest());
+        }
         self.set_clock(None);
     }
 

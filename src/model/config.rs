@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::rope::Rope;
-use crate::files::Papers;
+use crate::files::read_json;
 use crate::kernels::attention::Heads;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,16 +20,26 @@ enum Family {
     Baichuan,
 }
 
+impl Family {
+    fn of(json: &Value) -> Option<Self> {
+        match json["model_type"].as_str()? {
+            "llama" => Some(Self::Llama),
+            "mistral" => Some(Self::Mistral),
+            "qwen2" => Some(Self::Qwen2),
+            "qwen3" => Some(Self::Qwen3),
+            "baichuan" => Some(Self::Baichuan),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 struct Fields {
-    vocab_size: usize,
     hidden_size: usize,
     intermediate_size: usize,
-    num_hidden_layers: usize,
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    max_position_embeddings: usize,
     rms_norm_eps: Option<f32>,
     tie_word_embeddings: Option<bool>,
     hidden_act: Option<String>,
@@ -42,13 +52,44 @@ struct Fields {
     layer_types: Option<Vec<String>>,
 }
 
+/// What every architecture's config says.
+#[derive(Clone, Copy, Debug)]
+pub struct Outline {
+    pub vocabulary: usize,
+    pub layers: usize,
+    pub context: usize,
+    /// What a GPU computes in.
+    pub dtype: DType,
+    pub is_quantized: bool,
+}
+
+impl Outline {
+    pub(super) fn parse(json: &Value) -> Result<Self> {
+        const MOST_LAYERS: u64 = 1024;
+        let count = |name: &str, most: u64| {
+            let count = json[name].as_u64().filter(|count| (1..=most).contains(count));
+            count.map(|count| count as usize).with_context(|| format!("`{name}` must be a number from 1 to {most}"))
+        };
+        Ok(Self {
+            vocabulary: count("vocab_size", u32::MAX.into())?,
+            layers: count("num_hidden_layers", MOST_LAYERS)?,
+            context: count("max_position_embeddings", u32::MAX.into())?,
+            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
+                Some("float32") => DType::F32,
+                Some("float16") => DType::F16,
+                _ => DType::BF16,
+            },
+            is_quantized: is_set(&json["quantization_config"]),
+        })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
-    pub vocabulary: usize,
+    pub outline: Outline,
     pub hidden: usize,
     pub intermediate: usize,
     pub heads: Heads,
-    pub context: usize,
     pub norm_epsilon: f32,
     pub tied_head: bool,
     pub normalizes_heads: bool,
@@ -56,8 +97,6 @@ pub struct DecoderConfig {
     pub packs_attention: bool,
     /// Whether the head's rows count only by their direction.
     pub has_unit_head: bool,
-    /// What a GPU computes in.
-    pub dtype: DType,
     /// The settings of a GPTQ, AWQ or FP8 checkpoint.
     pub quantization: Option<Value>,
     pub rope: Rope,
@@ -67,41 +106,32 @@ pub struct DecoderConfig {
 
 impl DecoderConfig {
     pub fn load(folder: &Path) -> Result<Self> {
-        Self::read(&Papers::of(folder))
-    }
-
-    pub fn read(papers: &Papers) -> Result<Self> {
-        Self::parse(&papers.optional_json("config.json")?).context("config.json")
+        Self::parse(&read_json(&folder.join("config.json"))?)
     }
 
     pub fn layers(&self) -> usize {
-        self.windows.len()
+        self.outline.layers
     }
 
-    fn parse(json: &Value) -> Result<Self> {
-        let family = match json["model_type"].as_str() {
-            Some("llama") => Family::Llama,
-            Some("mistral") => Family::Mistral,
-            Some("qwen2") => Family::Qwen2,
-            Some("qwen3") => Family::Qwen3,
-            Some("baichuan") if json["hidden_size"] == 5120 => {
-                bail!("Baichuan's 13B layout, with ALiBi, is not implemented")
-            }
-            Some("baichuan") => Family::Baichuan,
-            _ => bail!(
-                "`model_type` {} is not implemented; llama, mistral, qwen2, qwen3 and baichuan are",
-                json["model_type"]
-            ),
-        };
+    pub fn has_architecture(json: &Value) -> bool {
+        Family::of(json).is_some()
+    }
+
+    pub fn parse(json: &Value) -> Result<Self> {
+        let family = Family::of(json).with_context(|| {
+            format!("`model_type` {} is not native; llama, mistral, qwen2, qwen3 and baichuan are", json["model_type"])
+        })?;
+        ensure!(
+            family != Family::Baichuan || json["hidden_size"] != 5120,
+            "Baichuan's 13B layout, with ALiBi, is not implemented"
+        );
+        let outline = Outline::parse(json)?;
         refuse_settings(json, &["rope_interleaved", "attn_logit_softcapping"])?;
         refuse_settings(json, &["final_logit_softcapping", "dual_chunk_attention_config", "attention_chunk_size"])?;
         let fields: Fields = serde_path_to_error::deserialize(json)?;
         let activation = fields.hidden_act.as_deref().unwrap_or("silu");
         ensure!(matches!(activation, "silu" | "swish"), "`hidden_act` \"{activation}\" is not implemented");
-        for name in ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
-            .into_iter()
-            .chain(["num_key_value_heads", "head_dim", "max_position_embeddings"])
-        {
+        for name in ["hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"] {
             ensure!(json[name] != 0, "`{name}` must be above 0");
         }
 
@@ -118,25 +148,19 @@ impl DecoderConfig {
         rope.entry("rope_theta").or_insert(fields.rope_theta.unwrap_or(10_000.0).into());
         rope.entry("partial_rotary_factor").or_insert(json["partial_rotary_factor"].clone());
         Ok(Self {
-            vocabulary: fields.vocab_size,
+            outline,
             hidden: fields.hidden_size,
             intermediate: fields.intermediate_size,
             heads,
-            context: fields.max_position_embeddings,
             norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
             tied_head: fields.tie_word_embeddings.unwrap_or(false),
             normalizes_heads: family == Family::Qwen3,
             packs_attention: family == Family::Baichuan,
             // Only its vocabulary tells the first Baichuan, whose head is plain, from the second.
-            has_unit_head: family == Family::Baichuan && fields.vocab_size != 64_000,
-            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
-                Some("float32") => DType::F32,
-                Some("float16") => DType::F16,
-                _ => DType::BF16,
-            },
+            has_unit_head: family == Family::Baichuan && outline.vocabulary != 64_000,
             quantization: quantization(&json["quantization_config"]).context("`quantization_config`")?,
             rope: Rope::from_settings(&rope.into(), heads.size).context("`rope_scaling` or `rope_parameters`")?,
-            windows: windows(family, &fields, json)?,
+            windows: windows(family, outline.layers, &fields, json)?,
         })
     }
 }
@@ -166,7 +190,7 @@ fn quantization(settings: &Value) -> Result<Option<Value>> {
     Ok(Some(settings.clone()))
 }
 
-fn windows(family: Family, fields: &Fields, json: &Value) -> Result<Vec<Option<usize>>> {
+fn windows(family: Family, layers: usize, fields: &Fields, json: &Value) -> Result<Vec<Option<usize>>> {
     // As in transformers, an absent window is 4096 and a null one is none.
     let stated = if json.get("sliding_window").is_some() { fields.sliding_window } else { Some(4096) };
     let (window, first_windowed) = match family {
@@ -183,7 +207,7 @@ fn windows(family: Family, fields: &Fields, json: &Value) -> Result<Vec<Option<u
         Some(Some("sliding_attention")) => Ok(window),
         Some(other) => bail!("`layer_types` gives layer {layer} {other:?}, which is not implemented"),
     };
-    (0..fields.num_hidden_layers).map(window_of).collect()
+    (0..layers).map(window_of).collect()
 }
 
 /// Whether a setting is switched on: not null, false, empty or "none".

@@ -10,7 +10,7 @@ use candle_core::Tensor;
 
 use super::Placement;
 use super::adapter::Adapter;
-use super::config::DecoderConfig;
+use super::config::{DecoderConfig, Outline};
 use super::linear::Linear;
 use super::ops::{self, Activation, Norm, Rotate, RowOp};
 use super::rope::Turns;
@@ -38,7 +38,7 @@ impl Site {
 
     /// The names and output widths of the checkpoint's modules that are fused here, and their input width.
     pub fn modules(self, config: &DecoderConfig) -> (Vec<(String, usize)>, usize) {
-        let DecoderConfig { hidden, intermediate, vocabulary, heads, .. } = *config;
+        let DecoderConfig { hidden, intermediate, outline: Outline { vocabulary, .. }, heads, .. } = *config;
         let (queries, keys) = (heads.queries * heads.size, heads.key_values * heads.size);
         let named = |layer: usize, parent: &str, modules: &[(&str, usize)]| {
             modules.iter().map(|(name, width)| (format!("model.layers.{layer}.{parent}.{name}_proj"), *width)).collect()

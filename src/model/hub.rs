@@ -1,9 +1,10 @@
 //! Finds a checkpoint: a folder, the Hugging Face cache, or the hub.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::api::sync::{ApiBuilder, ApiError};
@@ -46,11 +47,23 @@ pub fn language_model(name: &str) -> Result<PathBuf> {
         _ if !is_gguf(path) || path.is_dir() => return model_folder(name),
         _ if path.exists() => Ok(path.into()),
         Some((repository, file)) if is_hub_id(repository) && file.split('/').all(is_hub_name) => {
-            fetch(repository, &|_, _| Ok(vec![file.into()])).map(|folder| folder.join(file))
+            let download = || fetch(repository, &|_, _| Ok(vec![file.into()])).map(|folder| folder.join(file));
+            cached_file(repository, file).map_or_else(download, Ok)
         }
         _ => Err(anyhow!("there is no such file, and it is not of the form `owner/name:file.gguf`")),
     };
     file.with_context(|| format!("cannot get the model `{name}`"))
+}
+
+fn cache() -> Cache {
+    env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()))
+}
+
+/// A file that stands alone, from any snapshot: getting another file of its repository may have moved `main` on.
+fn cached_file(repository: &str, file: &str) -> Option<PathBuf> {
+    let snapshots = cache().path().join(Repo::model(repository.into()).folder_name()).join("snapshots");
+    let copies = fs::read_dir(snapshots).ok()?.flatten().map(|snapshot| snapshot.path().join(file));
+    copies.filter_map(|copy| Some((copy.metadata().ok()?.modified().ok()?, copy))).max().map(|(_, newest)| newest)
 }
 
 /// The folder of a model, downloaded if need be.
@@ -97,7 +110,11 @@ fn fetch(name: &str, needed: &dyn Fn(&Path, Has) -> Result<Vec<String>>) -> Resu
     let require_complete = |folder: &Path| {
         let has = |file: &str| folder.join(file).exists();
         let files = needed(folder, &has)?;
-        files.iter().find(|file| !has(file)).map_or(Ok(()), |file| Err(anyhow!("it has no {file}"))).map(|()| files)
+        files
+            .iter()
+            .find(|file| !has(file))
+            .map_or(Ok(()), |file| Err(anyhow!("it has no {file}; get it again")))
+            .map(|()| files)
     };
     if Path::new(name).is_dir() {
         return require_complete(Path::new(name)).map(|_| name.into());
@@ -105,7 +122,7 @@ fn fetch(name: &str, needed: &dyn Fn(&Path, Has) -> Result<Vec<String>>) -> Resu
     ensure!(is_hub_id(name), "there is no such folder, and it is not a hub id such as `owner/name`");
 
     // Weights are fetched last, so a snapshot that has them needs no network.
-    let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
+    let cache = cache();
     let snapshot = cache.model(name.to_owned()).get("");
     // Another tool may have cached a model without its chat template, or with only its older tokenizer.
     let is_settled = |folder: &Path, file: &str| folder.join(file).exists() || absence_marker(folder, file).exists();
@@ -173,7 +190,12 @@ fn download(url: &str, token: Option<&str>, path: &Path) -> Result<()> {
         .map_or_else(ProgressBar::no_length, ProgressBar::new);
     let bar = bar.with_style(style).with_message(path.file_name().unwrap_or_default().display().to_string());
     path.parent().map(fs::create_dir_all).transpose()?;
-    copy_atomically(path, bar.wrap_read(response.into_reader()))
+    copy_atomically(path, bar.wrap_read(response.into_reader())).map_err(|error| {
+        match error.downcast_ref().map(io::Error::kind) {
+            Some(StorageFull | QuotaExceeded) => anyhow!("{error:#}; free some space, or set HF_HOME to another disk"),
+            _ => anyhow!("{error:#}; run the command again, which keeps the files that are whole"),
+        }
+    })
 }
 
 fn is_hub_name(part: &str) -> bool {

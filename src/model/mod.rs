@@ -5,6 +5,7 @@ pub mod bart;
 pub mod config;
 pub mod decoder;
 pub mod encoder;
+pub mod foreign;
 mod gguf;
 mod gpu;
 pub mod hub;
@@ -56,6 +57,8 @@ pub trait LanguageModel: Send {
     fn shares_trunk(&self) -> bool;
     /// Runs the chunks in one pass over the weights. A chunk may read blocks that an earlier one is filling.
     fn forward(&mut self, chunks: &[Chunk]) -> anyhow::Result<Box<dyn Readout + '_>>;
+    /// No request is running.
+    fn rest(&mut self) {}
 }
 
 /// The final states of a pass. The head runs only for what is asked of it.

@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use super::gguf::{Gguf, is_gguf};
 use super::hub::{SENTENCE_PIECE, TOKENIZER};
 use crate::files::Papers;
+use crate::kernels::map_file;
 use crate::text::vocabulary::{Kind, read_sentence_piece};
 
 /// `path` is a folder or a GGUF file.
 pub fn read(path: &Path) -> Result<Papers> {
     if is_gguf(path) && path.is_file() {
-        return Gguf::open(path)?.papers();
+        return Gguf::parse(&map_file(&std::fs::File::open(path)?)?)?.papers();
     }
     let mut papers = Papers::of(path);
     if papers.has(TOKENIZER) {

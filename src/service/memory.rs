@@ -21,12 +21,31 @@ fn shares_memory(a: &Placement, b: &Placement) -> bool {
     a.device.location() == b.device.location()
 }
 
-/// Refuses, before any weights are read, networks that cannot fit. Each comes with its name and size.
-pub fn require_room(networks: &[(&str, usize, &Placement)]) -> Result<()> {
-    for (.., placement) in networks {
-        let together: Vec<_> = networks.iter().filter(|(.., other)| shares_memory(placement, other)).collect();
+/// The memory that a network's weights will take.
+pub struct Need<'a> {
+    pub name: &'a str,
+    pub bytes: usize,
+    pub copies: usize,
+    pub placement: &'a Placement,
+}
+
+impl Need<'_> {
+    pub fn total(&self) -> usize {
+        self.bytes * self.copies
+    }
+
+    fn describe(&self) -> String {
+        let copies = (self.copies > 1).then(|| format!(" for the {} copies that mistral.rs holds", self.copies));
+        format!("`{}` needs {}{}", self.name, gib(self.total()), copies.unwrap_or_default())
+    }
+}
+
+/// Refuses, before any weights are read, networks that cannot fit.
+pub fn require_room(needs: &[Need]) -> Result<()> {
+    for Need { placement, .. } in needs {
+        let together: Vec<_> = needs.iter().filter(|other| shares_memory(placement, other.placement)).collect();
         let free = placement.free_bytes()?;
-        let sizes: Vec<_> = together.iter().map(|(name, bytes, _)| format!("`{name}` needs {}", gib(*bytes))).collect();
+        let sizes: Vec<_> = together.iter().map(|need| need.describe()).collect();
         let remedies = [
             (placement.quant == Quant::None, "--quant q8"),
             (placement.quant != Quant::Q4, "--quant q4"),
@@ -36,7 +55,7 @@ pub fn require_room(networks: &[(&str, usize, &Placement)]) -> Result<()> {
         ];
         let remedies: Vec<_> = remedies.iter().filter(|(helps, _)| *helps).map(|(_, remedy)| *remedy).collect();
         ensure!(
-            together.iter().map(|(_, bytes, _)| bytes).sum::<usize>() <= free,
+            together.iter().map(|need| need.total()).sum::<usize>() <= free,
             "{}, but {} has {} free; try {}",
             sizes.join(" and "),
             placement.describe()?,
@@ -54,11 +73,15 @@ pub fn longest_request(blocks: usize) -> usize {
 
 /// Gives every model a store of the same number of blocks, and returns it.
 pub fn size_caches(
-    models: &mut [PagedModel],
+    models: &mut [&mut PagedModel],
     settings: &ModelSettings,
     limits: BatchLimits,
     context: usize,
 ) -> Result<usize> {
+    if models.is_empty() {
+        // mistral.rs holds its own cache, so the blocks only count one request's tokens.
+        return Ok(2 * context.div_ceil(BLOCK_TOKENS));
+    }
     // What would fit now bounds the context that a warm-up need try.
     let context = context.min(longest_request(affordable_blocks(models, settings)?));
     for model in models.iter_mut().filter(|model| model.decoder().placement.is_gpu()) {
@@ -70,7 +93,7 @@ pub fn size_caches(
     models.iter_mut().try_for_each(|model| model.resize(blocks)).map(|()| blocks)
 }
 
-fn affordable_blocks(models: &[PagedModel], settings: &ModelSettings) -> Result<usize> {
+fn affordable_blocks(models: &[&mut PagedModel], settings: &ModelSettings) -> Result<usize> {
     let mut blocks = usize::MAX;
     for placement in models.iter().map(|model| &model.decoder().placement) {
         let free = placement.free_bytes()?;
@@ -80,7 +103,7 @@ fn affordable_blocks(models: &[PagedModel], settings: &ModelSettings) -> Result<
             None => (free / 4).min(LARGEST_DEFAULT_CACHE),
         };
         let together = models.iter().filter(|model| shares_memory(placement, &model.decoder().placement));
-        blocks = blocks.min(budget / together.map(PagedModel::block_bytes).sum::<usize>());
+        blocks = blocks.min(budget / together.map(|model| model.block_bytes()).sum::<usize>());
         let remedy = if settings.kv_cache_mb.is_some() {
             "raise --kv-cache-mb"
         } else {

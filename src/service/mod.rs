@@ -2,6 +2,7 @@
 
 pub mod answer;
 pub mod chat;
+mod checkpoint;
 pub mod completion;
 mod constraint;
 pub mod detection;
@@ -16,7 +17,8 @@ mod weak;
 
 use std::sync::{Arc, OnceLock};
 
-pub use load::{Checkpoint, Identity, Loaded, load};
+pub use checkpoint::Checkpoint;
+pub use load::{Identity, Loaded, load};
 pub use prompt::Reader;
 
 use self::detection::Detectors;

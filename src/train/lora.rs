@@ -134,7 +134,7 @@ mod tests {
     fn trainer(case: &Value, rows: &[Value], scratch: &Path) -> Trainer {
         let [model, adapter] = ["model", "adapter"].map(|field| fixture(case[field].as_str().unwrap()));
         let config = DecoderConfig::load(&model).unwrap();
-        let factors = peft::read(&adapter, &model, &config).unwrap();
+        let factors = peft::read(&adapter, &peft::Host::decoder(&model, &config)).unwrap();
         let (rank, scale) = factors.values().map(|factors| (factors.down.dims()[0], factors.scale)).next().unwrap();
         let recipe = Recipe {
             layers: config.layers()

@@ -12,7 +12,7 @@ use crate::support::*;
 #[test]
 fn a_model_setting_that_is_not_implemented_is_refused_by_name() {
     for (name, value) in [
-        ("model_type", json!("gemma2")),
+        ("num_hidden_layers", json!(1u64 << 40)),
         ("hidden_act", json!("gelu")),
         ("rope_scaling", json!({"rope_type": "yarn", "factor": 4})),
         ("partial_rotary_factor", json!(0.5)),
@@ -115,25 +115,67 @@ fn only_the_default_model_with_no_weak_setting_gets_the_bundled_adapter() {
     }
 }
 
-#[test]
-fn a_download_sends_the_token_and_a_cut_one_leaves_no_file() {
+/// A hub whose one repository has `files` of a fixture folder, for the token `secret`. It cuts the last file short the
+/// first time, and each listing names a new commit if `moves`.
+fn hub(folder: &'static str, files: &'static [&str], moves: bool) -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        let files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
-        let mut has_cut = false;
+        let (mut has_cut, mut commit) = (false, 0xabc);
         for mut socket in listener.incoming().flatten() {
             let head: Vec<_> =
                 BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let file = files.iter().find(|file| head[0].contains(&format!("/resolve/abc/{file} ")));
-            let listing = json!({"sha": "abc", "siblings": files.map(|file| json!({"rfilename": file}))}).to_string();
-            let body = file.map_or(listing.into_bytes(), |file| fs::read(fixture("models/llama").join(file)).unwrap());
-            let cuts = file == Some(&files[3]) && !std::mem::replace(&mut has_cut, true);
+            let file = files.iter().find(|file| head[0].contains(&format!("/resolve/{commit:x}/{file} ")));
+            commit += u32::from(moves && file.is_none());
+            let siblings: Vec<_> = files.iter().map(|file| json!({"rfilename": file})).collect();
+            let listing = json!({"sha": format!("{commit:x}"), "siblings": siblings}).to_string();
+            let body = file.map_or(listing.into_bytes(), |file| fs::read(fixture(folder).join(file)).unwrap());
+            let cuts = file == files.last() && !std::mem::replace(&mut has_cut, true);
             let status = if head.iter().any(|line| line.ends_with("Bearer secret")) { 200 } else { 401 };
             write!(socket, "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).ok();
             socket.write_all(&body[..body.len() - usize::from(cuts)]).ok();
         }
     });
+    endpoint
+}
+
+#[test]
+fn a_gguf_file_is_downloaded_once_by_name() {
+    let endpoint = hub("gguf", &["llama-bf16.gguf", "qwen2-f16.gguf", "mistral-f16.gguf"], true);
+    let home = tempfile::TempDir::new().unwrap();
+    let serve = |endpoint: &str, model: &str| {
+        let mut command = icd(&["serve", "--model", model]);
+        Server::try_spawn(offline(&mut command, home.path()).env("HF_ENDPOINT", endpoint).env("HF_TOKEN", "secret"))
+    };
+    assert_holds(&serve(&endpoint, "owner/tiny").err().unwrap(), "such as `owner/tiny:llama-bf16.gguf`");
+    assert_holds(&serve(&endpoint, "owner/tiny:other.gguf").err().unwrap(), "it has no other.gguf");
+    assert_holds(&serve(&endpoint, "owner/tiny:mistral-f16.gguf").err().unwrap(), "run the command again");
+    for endpoint in [&endpoint, "http://127.0.0.1:0"] {
+        for model in ["owner/tiny:llama-bf16.gguf", "owner/tiny:qwen2-f16.gguf"] {
+            assert_eq!(serve(endpoint, model).unwrap().chat(&question(json!({})))["model"], model);
+        }
+    }
+}
+
+#[test]
+fn a_model_too_large_for_memory_is_refused_with_what_to_try() {
+    let model = edited("models/llama", "config.json", json!({}));
+    let header =
+        json!({"model.layers.0.huge": {"dtype": "BF16", "shape": [1 << 20, 1 << 21], "data_offsets": [0, 1u64 << 42]}});
+    let header = header.to_string();
+    let mut file = fs::File::create(model.path().join("model.safetensors")).unwrap();
+    file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    // A sparse file, which takes no room.
+    file.set_len(8 + header.len() as u64 + (1 << 42)).unwrap();
+    let said = refusal(&["--model", path(&model)]);
+    assert_holds(&said, "GiB free; try ");
+    assert_eq!(said.lines().count(), 1, "{said}");
+}
+
+#[test]
+fn a_download_sends_the_token_and_a_cut_one_leaves_no_file() {
+    let endpoint =
+        hub("models/llama", &["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"], false);
     let home = tempfile::TempDir::new().unwrap();
     let serve = |endpoint: &str, token: &str| {
         let mut command = icd(&["serve", "--model", "owner/tiny"]);

@@ -1,6 +1,7 @@
 //! The server from outside: over HTTP, and from the command line.
 
 mod access;
+mod architectures;
 mod commands;
 mod detection;
 mod formats;

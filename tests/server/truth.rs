@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Returns the largest error in a logprob.
-fn compare(case: &Value, quant: &str) -> f64 {
-    let mut command = icd(&["serve", "--quant", quant]);
+pub fn compare(case: &Value, flags: &[&str]) -> f64 {
+    let mut command = icd(&["serve", "--quant", "none"]);
+    command.args(flags);
     for setting in ["model", "adapter", "weak_model", "weak_adapter", "weak_prompt"] {
         command.args(case[setting].as_str().map(|value| format!("--{}={value}", setting.replace('_', "-"))));
     }
@@ -30,7 +31,7 @@ fn compare(case: &Value, quant: &str) -> f64 {
 #[test]
 fn every_family_and_weak_model_matches_transformers() {
     for case in cases("generation.json") {
-        let error = compare(&case, "none");
+        let error = compare(&case, &[]);
         assert!(error < 2e-3, "{}: {error}", case["name"]);
     }
 }
@@ -39,7 +40,7 @@ fn every_family_and_weak_model_matches_transformers() {
 #[test]
 fn a_real_model_matches_transformers() {
     for case in cases("smollm2.json") {
-        let error = compare(&case, "none");
+        let error = compare(&case, &[]);
         assert!(error < 2e-3, "{}: {error}", case["name"]);
     }
 }

@@ -4,7 +4,7 @@ pub mod peft;
 
 use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::Tensor;
 
 use super::Placement;
@@ -22,6 +22,8 @@ pub struct Factors {
     pub scale: f64,
 }
 
+pub type FactorsByModule = HashMap<String, Factors>;
+
 pub struct Adapter {
     /// For each site, its modules' `down` factors stacked, and their `up` factors along a diagonal.
     updates: HashMap<Site, [Linear; 2]>,
@@ -29,24 +31,19 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// `factors` are keyed by module name.
-    pub fn new(config: &DecoderConfig, factors: &HashMap<String, Factors>, placement: &Placement) -> Result<Self> {
+    pub fn new(config: &DecoderConfig, factors: &FactorsByModule, placement: &Placement) -> Result<Self> {
         Self::fuse(config, factors, |factor| Linear::frozen(&factor, placement))
     }
 
     /// An adapter that passes gradients back to `factors`, which are on the placement's device.
-    pub fn trainable(
-        config: &DecoderConfig,
-        factors: &HashMap<String, Factors>,
-        placement: &Placement,
-    ) -> Result<Self> {
+    pub fn trainable(config: &DecoderConfig, factors: &FactorsByModule, placement: &Placement) -> Result<Self> {
         Self::fuse(config, factors, |factor| Ok(Linear::plain(factor.to_dtype(placement.dtype)?, None)))
     }
 
     /// Fuses the factors as the decoder fuses the modules.
     fn fuse(
         config: &DecoderConfig,
-        factors: &HashMap<String, Factors>,
+        factors: &FactorsByModule,
         hold: impl Fn(Tensor) -> Result<Linear>,
     ) -> Result<Self> {
         let mut updates = HashMap::new();
@@ -68,7 +65,6 @@ impl Adapter {
                 );
             }
         }
-        ensure!(!updates.is_empty(), "it holds no LoRA weights");
         let changes = |layer: &usize| Site::of_layer(*layer).iter().any(|site| updates.contains_key(site));
         let first_layer = match updates.contains_key(&Site::Embedding) {
             true => 0,

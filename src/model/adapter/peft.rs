@@ -8,7 +8,7 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Factors;
+use super::{Factors, FactorsByModule};
 use crate::files::{read_json, write_atomically};
 use crate::model::config::{DecoderConfig, is_set};
 use crate::model::decoder::Site;
@@ -53,23 +53,46 @@ struct Settings {
     alpha_pattern: Option<Map<String, Value>>,
 }
 
-/// Reads the factors of the adapter in `folder`, for the model in `model_folder`.
-pub fn read(folder: &Path, model_folder: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
+const EMBEDDING: &str = "model.embed_tokens";
+
+/// The model that an adapter is for.
+pub struct Host<'a> {
+    path: &'a Path,
+    /// Those that can be adapted, each with its `[outputs, inputs]`.
+    modules: Vec<(String, [usize; 2])>,
+    tied_head: bool,
+}
+
+impl<'a> Host<'a> {
+    pub fn decoder(path: &'a Path, config: &DecoderConfig) -> Self {
+        let modules = Site::all(config).flat_map(|site| {
+            let (modules, inputs) = site.modules(config);
+            modules.into_iter().map(move |(name, outputs)| (name, [outputs, inputs]))
+        });
+        Self { path, modules: modules.collect(), tied_head: config.tied_head }
+    }
+
+    /// Every matrix inside the layers of a checkpoint of any architecture.
+    pub fn layers_of(path: &'a Path, weights: &Weights) -> Self {
+        let inside = weights.shapes().filter(|(name, _)| name.contains(".layers."));
+        let modules =
+            inside.filter_map(|(name, shape)| Some((name.strip_suffix(".weight")?.into(), shape.try_into().ok()?)));
+        Self { path, modules: modules.collect(), tied_head: false }
+    }
+}
+
+pub fn read(folder: &Path, host: &Host) -> Result<FactorsByModule> {
     let weights = Weights::default().with_file(&folder.join(adapter_weights(&|name| folder.join(name).exists())))?;
-    factors(&read_json(&folder.join(ADAPTER_FILES[0]))?, &weights, model_folder, config)
+    factors(&read_json(&folder.join(ADAPTER_FILES[0]))?, &weights, host)
 }
 
 /// Like [`read`], for an adapter whose two files are part of the binary.
-pub fn read_embedded(
-    files: (&str, &'static [u8]),
-    model_folder: &Path,
-    config: &DecoderConfig,
-) -> Result<HashMap<String, Factors>> {
-    factors(&serde_json::from_str(files.0)?, &Weights::default().with_bytes(files.1)?, model_folder, config)
+pub fn read_embedded(files: (&str, &'static [u8]), host: &Host) -> Result<FactorsByModule> {
+    factors(&serde_json::from_str(files.0)?, &Weights::default().with_bytes(files.1)?, host)
 }
 
 /// Writes factors of one rank and scale, for modules inside layers, as PEFT would.
-pub fn write(folder: &Path, base_model: &str, factors: &HashMap<String, Factors>) -> Result<()> {
+pub fn write(folder: &Path, base_model: &str, factors: &FactorsByModule) -> Result<()> {
     let any = factors.values().next().context("the adapter is empty")?;
     let rank = any.down.dim(0)?;
     let layers: BTreeSet<usize> = factors.keys().filter_map(|name| name.split('.').nth(2)?.parse().ok()).collect();
@@ -84,55 +107,50 @@ pub fn write(folder: &Path, base_model: &str, factors: &HashMap<String, Factors>
         "target_modules": factors.keys().filter_map(|name| name.rsplit('.').next()).collect::<BTreeSet<_>>(),
         "layers_to_transform": layers,
     });
-    let tensors = factors
-        .iter()
-        .flat_map(|(module, Factors { down, up, .. })| tensor_names(false, module).into_iter().zip([down, up]));
+    let tensors =
+        factors.iter().flat_map(|(module, Factors { down, up, .. })| tensor_names(module).into_iter().zip([down, up]));
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
     write_atomically(&folder.join(ADAPTER_FILES[1]), &safetensors::serialize(tensors, Some(format))?)?;
     write_atomically(&folder.join(ADAPTER_FILES[0]), format!("{config:#}\n").as_bytes())
 }
 
-fn factors(json: &Value, weights: &Weights, model: &Path, config: &DecoderConfig) -> Result<HashMap<String, Factors>> {
+fn factors(json: &Value, weights: &Weights, host: &Host) -> Result<FactorsByModule> {
     let settings = Settings::parse(json).context(ADAPTER_FILES[0])?;
     let mut unread: BTreeSet<&str> = weights.names().collect();
     let mut factors = HashMap::new();
-    for site in Site::all(config) {
-        let (modules, inputs) = site.modules(config);
-        for (module, outputs) in modules {
-            // PEFT saves a copy of the embedding and the head beside their factors.
-            for copy in ["base_layer.weight", "weight"].map(|name| format!("{PREFIX}{module}.{name}")) {
-                if unread.remove(copy.as_str()) {
-                    let tied = site == Site::Head && config.tied_head;
-                    let own = format!("{}.weight", if tied { "model.embed_tokens" } else { &module });
-                    let shape = [outputs, inputs];
-                    let same =
-                        weights.get(&copy, &shape)?.to_vec() == Weights::of_model(model)?.get(&own, &shape)?.to_vec();
-                    ensure!(same, "its `{copy}` differs from the model's, and replacing weights is not implemented");
-                }
+    for (module, shape @ [outputs, inputs]) in &host.modules {
+        // PEFT saves a copy of the embedding and the head beside their factors.
+        for copy in ["base_layer.weight", "weight"].map(|name| format!("{PREFIX}{module}.{name}")) {
+            if unread.remove(copy.as_str()) {
+                let own = format!("{}.weight", if module == "lm_head" && host.tied_head { EMBEDDING } else { module });
+                let same =
+                    weights.get(&copy, shape)?.to_vec() == Weights::of_model(host.path)?.get(&own, shape)?.to_vec();
+                ensure!(same, "its `{copy}` differs from the model's, and replacing weights is not implemented");
             }
-            let [down, up] = tensor_names(site == Site::Embedding, &module);
-            if !(unread.remove(down.as_str()) | unread.remove(up.as_str())) {
-                continue;
-            }
-            let (rank, scale) = settings.rank_and_scale(&module)?;
-            let get = |name: &str, shape: [usize; 2]| {
-                weights.get(name, &shape).context("it does not fit this model; was it trained on another?")?.to_tensor()
-            };
-            let (down, up) = match site {
-                Site::Embedding => (get(&down, [rank, outputs])?.t()?, get(&up, [inputs, rank])?),
-                _ => (get(&down, [rank, inputs])?, get(&up, [outputs, rank])?),
-            };
-            factors.insert(module, Factors { down, up, scale });
         }
+        let [down, up] = tensor_names(module);
+        if !(unread.remove(down.as_str()) | unread.remove(up.as_str())) {
+            continue;
+        }
+        let (rank, scale) = settings.rank_and_scale(module)?;
+        let get = |name: &str, shape: [usize; 2]| {
+            weights.get(name, &shape).context("it does not fit this model; was it trained on another?")?.to_tensor()
+        };
+        let (down, up) = match module == EMBEDDING {
+            true => (get(&down, [rank, *outputs])?.t()?, get(&up, [*inputs, rank])?),
+            false => (get(&down, [rank, *inputs])?, get(&up, [*outputs, rank])?),
+        };
+        factors.insert(module.clone(), Factors { down, up, scale });
     }
     match unread.first() {
         Some(name) => bail!("its tensor `{name}` is not a LoRA factor of this model; was it trained on another?"),
+        None if factors.is_empty() => bail!("it holds no LoRA weights"),
         None => Ok(factors),
     }
 }
 
-fn tensor_names(is_embedding: bool, module: &str) -> [String; 2] {
-    ["A", "B"].map(|factor| match is_embedding {
+fn tensor_names(module: &str) -> [String; 2] {
+    ["A", "B"].map(|factor| match module == EMBEDDING {
         true => format!("{PREFIX}{module}.lora_embedding_{factor}"),
         false => format!("{PREFIX}{module}.lora_{factor}.weight"),
     })

@@ -6,14 +6,9 @@ use half::f16;
 use crate::kernels::{GROUP, Group, Quantized};
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct BlockType(GgmlDType);
+pub struct BlockType(pub(super) GgmlDType);
 
 impl BlockType {
-    pub fn of(dtype: GgmlDType) -> Option<Self> {
-        use GgmlDType::*;
-        matches!(dtype, Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | Q4K | Q5K | Q6K).then_some(Self(dtype))
-    }
-
     pub fn form(self) -> Quantized {
         use GgmlDType::*;
         Quantized {

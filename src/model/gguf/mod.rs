@@ -1,19 +1,18 @@
 //! GGUF files, presented as the tensors and small files of a Hugging Face folder.
 
 mod blocks;
+mod header;
 mod papers;
 
-use std::fs::File;
-use std::io::BufReader;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 pub use blocks::BlockType;
 use candle_core::quantized::GgmlDType;
-use candle_core::quantized::gguf_file::{Content, Value as Field};
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use self::header::{Header, Placed};
 use super::weights::{Coding, Entry, Rows};
 
 /// Each tensor's name here, and in transformers.
@@ -38,25 +37,20 @@ pub fn is_gguf(path: &Path) -> bool {
     path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"))
 }
 
-pub struct Gguf {
-    content: Content,
-    file: BufReader<File>,
+pub struct Gguf<'a> {
+    file: &'a [u8],
+    header: Header,
     architecture: String,
 }
 
-impl Gguf {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut file = BufReader::new(File::open(path)?);
-        let content = Content::read(&mut file).map_err(|error| error.to_string()).or_else(|error| {
-            let cause = error.lines().next().unwrap_or_default();
-            bail!("it is cut off, not GGUF, or of a tensor type that is not implemented ({cause})")
-        })?;
-        let mut gguf = Self { content, file, architecture: String::new() };
+impl<'a> Gguf<'a> {
+    pub fn parse(file: &'a [u8]) -> Result<Self> {
+        let mut gguf = Self { file, header: Header::parse(file)?, architecture: String::new() };
         gguf.architecture = gguf.field("general.architecture").as_str().unwrap_or_default().into();
         let is_implemented = matches!(&*gguf.architecture, "llama" | "qwen2" | "qwen3");
         ensure!(
             is_implemented,
-            "the architecture {:?} is not implemented; llama, qwen2 and qwen3 are",
+            "GGUF files are read for llama, qwen2 and qwen3, not for {:?}; name the model's safetensors repository",
             gguf.architecture
         );
         ensure!(
@@ -66,11 +60,11 @@ impl Gguf {
         Ok(gguf)
     }
 
-    fn field(&self, key: &str) -> Value {
-        self.content.metadata.get(key).map_or(Value::Null, to_json)
+    fn field(&self, key: &str) -> &Value {
+        self.header.fields.get(key).unwrap_or(&Value::Null)
     }
 
-    fn setting(&self, key: &str) -> Value {
+    fn setting(&self, key: &str) -> &Value {
         self.field(&format!("{}.{key}", self.architecture))
     }
 
@@ -81,24 +75,15 @@ impl Gguf {
     }
 
     pub(super) fn entries(&self) -> Result<Vec<(String, Entry)>> {
-        let tensors = self.content.tensor_infos.iter().filter(|(name, _)| *name != ROPE_DIVISORS);
-        let entries = tensors.map(|(name, tensor)| {
-            let (dtype, shape) = (tensor.ggml_dtype, tensor.shape.dims());
+        let tensors = self.header.tensors.iter().filter(|(name, _)| *name != ROPE_DIVISORS);
+        let entries = tensors.map(|(name, Placed { dtype, shape, bytes })| {
             let coding = match dtype {
                 GgmlDType::F32 => Coding::Plain(Dtype::F32),
                 GgmlDType::F16 => Coding::Plain(Dtype::F16),
                 GgmlDType::BF16 => Coding::Plain(Dtype::BF16),
-                _ => Coding::Blocks(BlockType::of(dtype).with_context(|| {
-                    format!("`{name}` is {dtype:?}, which is not implemented; take Q4_K_M or larger")
-                })?),
+                _ => Coding::Blocks(BlockType(*dtype)),
             };
-            ensure!(
-                shape.last().is_some_and(|width| width.is_multiple_of(dtype.block_size())),
-                "`{name}` has a broken shape"
-            );
-            let start = self.content.tensor_data_offset.saturating_add(tensor.offset) as usize;
-            let len = tensor.shape.elem_count() / dtype.block_size() * dtype.type_size();
-            let mut entry = Entry::new(coding, shape.to_vec(), start..start.saturating_add(len));
+            let mut entry = Entry::new(coding, shape.clone(), bytes.clone());
             if self.architecture == "llama" && [".attn_q.", ".attn_k."].iter().any(|part| name.contains(part)) {
                 entry.rows = Rows::Interleaved(self.head_size().context("it gives no head size")? as usize);
             }
@@ -115,23 +100,5 @@ fn usual_name(name: &str) -> Option<String> {
         ["blk", layer, module, part] => Some(format!("model.layers.{layer}.{}.{part}", find(&LAYER_NAMES, module)?)),
         [module, part] => Some(format!("{}.{part}", find(&OUTER_NAMES, module)?)),
         _ => None,
-    }
-}
-
-fn to_json(field: &Field) -> Value {
-    match field {
-        Field::U8(value) => json!(value),
-        Field::I8(value) => json!(value),
-        Field::U16(value) => json!(value),
-        Field::I16(value) => json!(value),
-        Field::U32(value) => json!(value),
-        Field::I32(value) => json!(value),
-        Field::U64(value) => json!(value),
-        Field::I64(value) => json!(value),
-        Field::F32(value) => json!(value),
-        Field::F64(value) => json!(value),
-        Field::Bool(value) => json!(value),
-        Field::String(value) => json!(value),
-        Field::Array(items) => items.iter().map(to_json).collect(),
     }
 }

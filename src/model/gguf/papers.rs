@@ -1,7 +1,7 @@
 //! A GGUF file's settings, tokenizer and chat template, under the names that transformers gives them.
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::Device;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -12,8 +12,8 @@ use crate::text::vocabulary::{Kind, Vocabulary};
 /// llama.cpp stops at these, whichever one the file names as its end.
 const END_TOKENS: [&str; 5] = ["<|eom_id|>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>"];
 
-impl Gguf {
-    pub fn papers(mut self) -> Result<Papers> {
+impl Gguf<'_> {
+    pub fn papers(&self) -> Result<Papers> {
         let spellings: Vec<String> = self.list("tokens")?;
         let id = |name: &str| self.token_field(&format!("{name}_token_id")).as_u64().map(|id| id as usize);
         let spelling = |name: &str| spellings.get(id(name)?);
@@ -42,13 +42,12 @@ impl Gguf {
             .with("tokenizer.json", tokenizer))
     }
 
-    fn token_field(&self, name: &str) -> Value {
+    fn token_field(&self, name: &str) -> &Value {
         self.field(&format!("tokenizer.ggml.{name}"))
     }
 
     fn list<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>> {
-        serde_json::from_value(self.token_field(name))
-            .with_context(|| format!("it has no usable `tokenizer.ggml.{name}`"))
+        Vec::deserialize(self.token_field(name)).with_context(|| format!("it has no usable `tokenizer.ggml.{name}`"))
     }
 
     fn tokenizer(&self, spellings: Vec<String>, opener: Option<usize>, unknown: Option<usize>) -> Result<Value> {
@@ -74,25 +73,24 @@ impl Gguf {
         }
     }
 
-    fn config(&mut self) -> Result<Value> {
+    fn config(&self) -> Result<Value> {
         let head_size = self.head_size();
         let rotated = self.setting("rope.dimension_count").as_u64();
         ensure!(rotated.is_none() || rotated == head_size, "rotating a part of each head is not implemented");
         ensure!(self.setting("expert_count").as_u64() <= Some(0), "a mixture of experts is not implemented");
         ensure!(self.setting("attention.sliding_window").is_null(), "a sliding window in GGUF is not implemented");
         let scaling = match self.setting("rope.scaling.type").as_str().filter(|kind| *kind != "none") {
-            _ if self.content.tensor_infos.contains_key(ROPE_DIVISORS) => {
-                let divisors =
-                    self.content.tensor(&mut self.file, ROPE_DIVISORS, &Device::Cpu)?.dequantize(&Device::Cpu)?;
-                json!({"rope_type": "divided", "divisors": divisors.to_vec1::<f32>()?})
+            _ if self.header.tensors.contains_key(ROPE_DIVISORS) => {
+                let divisors = &self.file[self.header.tensors[ROPE_DIVISORS].bytes.clone()];
+                json!({"rope_type": "divided", "divisors": bytemuck::pod_collect_to_vec::<_, f32>(divisors)})
             }
             Some(kind) => json!({"rope_type": kind, "factor": self.setting("rope.scaling.factor")}),
             None => Value::Null,
         };
-        let embedding = self.content.tensor_infos.get("token_embd.weight").context("it has no token embeddings")?;
+        let embedding = self.header.tensors.get("token_embd.weight").context("it has no token embeddings")?;
         Ok(json!({
             "model_type": self.architecture,
-            "vocab_size": embedding.shape.dims().first(),
+            "vocab_size": embedding.shape.first(),
             "hidden_size": self.setting("embedding_length"),
             "intermediate_size": self.setting("feed_forward_length"),
             "num_hidden_layers": self.setting("block_count"),
@@ -103,7 +101,7 @@ impl Gguf {
             "rms_norm_eps": self.setting("attention.layer_norm_rms_epsilon"),
             "rope_theta": self.setting("rope.freq_base"),
             "rope_scaling": scaling,
-            "tie_word_embeddings": !self.content.tensor_infos.contains_key("output.weight"),
+            "tie_word_embeddings": !self.header.tensors.contains_key("output.weight"),
         }))
     }
 }

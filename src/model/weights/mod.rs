@@ -78,7 +78,8 @@ impl Weights {
             match path.extension().is_some_and(|end| end == "bin") {
                 true => self.with_entries(file, torch::entries(path)?),
                 false if is_gguf(path) => {
-                    Self { is_as_wanted: true, ..self }.with_entries(file, Gguf::open(path)?.entries()?)
+                    let entries = Gguf::parse(&file)?.entries()?;
+                    Self { is_as_wanted: true, ..self }.with_entries(file, entries)
                 }
                 false => self.with_bytes(file),
             }
@@ -132,23 +133,29 @@ impl Weights {
         self
     }
 
-    /// About how much memory the tensors take once they are loaded.
-    pub fn held_bytes(&self, placement: &Placement) -> usize {
+    /// About how much memory the tensors take once they are loaded. `is_packed` says that our CPU kernels hold them.
+    pub fn held_bytes(&self, placement: &Placement, is_packed: bool) -> usize {
         let bytes = |(name, entry): (&String, &Entry)| {
-            let (Ok(values), &[outputs, inputs]) = (entry.values(), &entry.shape[..]) else { return entry.bytes.len() };
-            match (self.quant(placement, inputs, !name.contains(".layers.")), placement.is_gpu()) {
-                (Quant::None, true) => outputs * inputs * placement.dtype.size_in_bytes(),
-                (quant, true) => {
-                    Values::Floats(Format::F32).format(entry.rows, quant).panel_bytes(inputs) * outputs / LANES
-                }
-                (quant, false) => values.format(entry.rows, quant).panel_bytes(inputs) * outputs / LANES,
-            }
+            let (Ok(values), [outer @ .., inputs]) = (entry.values(), &entry.shape[..]) else {
+                return entry.bytes.len();
+            };
+            let (outputs, is_table) = (outer.iter().product::<usize>(), !name.contains(".layers."));
+            let format = match self.quant(placement, *inputs, is_table) {
+                quant if is_packed => values.format(entry.rows, quant),
+                quant if is_table || quant == Quant::None => return outputs * inputs * placement.dtype.size_in_bytes(),
+                quant => Values::Floats(Format::F32).format(entry.rows, quant),
+            };
+            format.panel_bytes(*inputs) * outputs / LANES
         };
         self.entries.iter().map(bytes).sum()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.entries.iter().map(|(name, entry)| (name.as_str(), &entry.shape[..]))
     }
 
     pub fn contains(&self, name: &str) -> bool {
