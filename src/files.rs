@@ -10,10 +10,12 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-/// A UTF-8 file's text, without the byte order mark that some editors add.
+/// A file's text, in UTF-8 or as its byte order mark says.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, is_broken) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_broken, "{} is not valid UTF-8; save it as UTF-8", path.display());
+    Ok(text.into())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -20,7 +20,7 @@ pub struct Row {
 }
 
 /// `Best Answer`, `best-answer` and `BEST_ANSWER` are one name.
-fn canonical(name: &str) -> String {
+pub fn canonical(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
@@ -53,7 +53,13 @@ pub fn read(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row
     rows.with_context(|| format!("cannot read {}", path.display()))
 }
 
-pub fn is_table(path: &Path) -> bool {
+/// Fails now if rows could not be written to `path` later, and read back.
+pub fn require_output(path: &Path, input: &Path) -> Result<()> {
+    ensure!(!is_table(path), "{} will be JSONL, so its name must not end in .csv or .tsv", path.display());
+    crate::files::require_writable(path, input)
+}
+
+fn is_table(path: &Path) -> bool {
     path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv") || end.eq_ignore_ascii_case("tsv"))
 }
 
@@ -84,7 +90,14 @@ fn open(path: &Path) -> Result<impl Read + use<>> {
 
 fn json_lines(path: &Path) -> Result<Box<dyn Iterator<Item = Row>>> {
     let lines = (1..).zip(BufReader::new(open(path)?).split(b'\n'));
-    let lines = lines.filter(|(_, bytes)| !bytes.as_ref().is_ok_and(|bytes| bytes.trim_ascii().is_empty()));
+    let mut lines =
+        lines.filter(|(_, bytes)| !bytes.as_ref().is_ok_and(|bytes| bytes.trim_ascii().is_empty())).peekable();
+    if let Some((_, Ok(first))) = lines.peek().map(|(line, bytes)| (line, bytes.as_ref().map(|it| it.trim_ascii()))) {
+        let is_array = first == b"[" || first.starts_with(b"[{") || first.starts_with(b"[ {");
+        ensure!(!is_array, "it is one JSON array, and not a row on each line; convert it with `jq -c '.[]'`");
+        let is_table = !first.starts_with(b"{") && first.contains(&b'\t');
+        ensure!(!is_table, "it looks like a table, whose name must end in .csv or .tsv");
+    }
     Ok(Box::new(lines.map(|(line, bytes)| {
         let parse = || {
             let text = String::from_utf8(bytes?).map_err(|_| anyhow!(NOT_UTF8))?;
@@ -100,7 +113,27 @@ fn json_lines(path: &Path) -> Result<Box<dyn Iterator<Item = Row>>> {
 const END_MARK: &[u8] = b"\n\x0c\x0c";
 const NOT_UTF8: &str = "it is not UTF-8; save the file as UTF-8";
 
+fn is_blank(cell: &[u8]) -> bool {
+    cell.trim_ascii().is_empty()
+}
+
+fn cells(record: &csv::ByteRecord) -> impl Iterator<Item = String> {
+    record.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned())
+}
+
+/// The line of the first text at or after each of some rising offsets. csv's own count stops short of CRLF and blanks.
+fn line_finder(text: impl Read) -> impl FnMut(u64) -> usize {
+    let (mut bytes, mut line) = ((0..).zip(BufReader::new(text).bytes().map_while(Result::ok)).peekable(), 1);
+    move |offset| {
+        while let Some((_, byte)) = bytes.next_if(|&(at, byte)| at < offset || matches!(byte, b'\r' | b'\n')) {
+            line += usize::from(byte == b'\n' || byte == b'\r' && bytes.peek().is_none_or(|next| next.1 != b'\n'));
+        }
+        line
+    }
+}
+
 fn table(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row>>> {
+    let names_a_column = |record: &csv::ByteRecord| cells(record).any(|cell| columns.contains(&&*canonical(&cell)));
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
         let reader = csv::ReaderBuilder::new()
@@ -108,28 +141,30 @@ fn table(path: &Path, columns: &[&str]) -> Result<Box<dyn Iterator<Item = Row>>>
             .has_headers(false)
             .flexible(true)
             .from_reader(open(path)?.chain(END_MARK));
-        let mut records = reader.into_byte_records();
-        let cells = |record: csv::ByteRecord| {
-            record.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
-        };
-        let mut opening = records.by_ref().take(HEADER_SEARCH).map_while(Result::ok).map(cells);
-        let header =
-            opening.find(|cells: &Vec<String>| cells.iter().any(|cell| columns.contains(&canonical(cell).as_str())));
-        candidates.extend(header.map(|header| (header, records)));
+        let is_blank_record = |record: &csv::ByteRecord| record.iter().all(is_blank);
+        let mut records =
+            reader.into_byte_records().filter(move |it| !it.as_ref().is_ok_and(is_blank_record)).peekable();
+        let header = records.by_ref().take(HEADER_SEARCH).map_while(Result::ok).find(names_a_column);
+        candidates.extend(header.map(|header| (cells(&header).collect::<Vec<_>>(), records)));
     }
     let widest = candidates.into_iter().rev().max_by_key(|(header, _)| header.len());
-    let (header, records) = widest.with_context(|| format!("no header names a column `{}`", columns.join("` or `")))?;
+    let (header, mut records) =
+        widest.with_context(|| format!("no header names a column `{}`", columns.join("` or `")))?;
+    let is_ambiguous = records.peek().is_some_and(|next| next.as_ref().is_ok_and(names_a_column));
+    ensure!(!is_ambiguous, "two lines in a row could be the header; remove the title above it");
     let repeated = header.iter().enumerate().find(|(at, name)| !name.is_empty() && header[..*at].contains(name));
     repeated.map_or(Ok(()), |(_, name)| Err(anyhow!("the column `{name}` appears twice")))?;
 
-    let is_blank = |cell: &[u8]| cell.trim_ascii().is_empty();
-    let records = records.filter(move |record| !record.as_ref().is_ok_and(|record| record.iter().all(is_blank)));
+    let mut line_at = line_finder(open(path)?);
     Ok(Box::new(records.map(move |record| {
-        let line = record.as_ref().ok().and_then(|record| record.position()).map_or(0, |at| at.line() as usize);
+        let line = record.as_ref().ok().and_then(|record| record.position()).map_or(0, |at| line_at(at.byte()));
         let parse = || {
             let record = csv::StringRecord::from_byte_record(record?).map_err(|_| anyhow!(NOT_UTF8))?;
             let is_open = record.iter().any(|cell| cell.as_bytes().ends_with(END_MARK));
             ensure!(!is_open, "a quote is never closed, so the rest of the file is one cell");
+            let is_torn =
+                |cell: &str| cell.starts_with(' ') && cell.trim().starts_with('"') && cell.matches('"').count() == 1;
+            ensure!(!record.iter().any(is_torn), "a quoted cell must follow its separator with no space between");
             let fits = record.iter().skip(header.len()).all(|cell| is_blank(cell.as_bytes()));
             ensure!(fits, "it has more cells than the header; quote any text that holds the separator");
             let cells =
@@ -183,6 +218,12 @@ mod tests {
             (".jsonl", b"{\"best_text\": \"\xe9\"}", "line 1: it is not UTF-8"),
             (".csv", b"best_text\na\nb,c", "line 3: it has more cells"),
             (".csv", b"best_text\na\n\"b\nc\n", "line 3: a quote is never closed"),
+            (".csv", b"best_text\r\na\r\n\r\nb,c\r\n", "line 4: it has more cells"),
+            (".csv", b"best_text\ra\rb,c\r", "line 3: it has more cells"),
+            (".csv", b"ids, best_text, more\n, \"a, b\"", "line 2: a quoted cell must follow"),
+            (".csv", b"Best text, as exported\nids,best_text\n,a", "remove the title"),
+            (".json", b"[\n{\"best_text\": \"a\"}\n]", "one JSON array"),
+            (".txt", b"best_text\tids\na\t", "must end in .csv or .tsv"),
             (".csv", b"other\na", "no header names a column `best_text`"),
         ] {
             let error = format!("{:#}", parse(extension, bytes).unwrap_err());

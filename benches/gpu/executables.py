@@ -18,6 +18,7 @@ from .setup import Setup
 
 SANITIZER = "compute-sanitizer"
 FILTER = "gpu"
+NEEDS_NETWORK = "a_real_model"
 COUNTS = re.compile(r"^test result: \w+\. (\d+) passed; (\d+) failed", re.MULTILINE)
 SHOWN_CHARACTERS = 3000
 
@@ -38,7 +39,7 @@ def run(setup: Setup, section: Section) -> None:
 
     executables = [path.resolve() for path in setup.tests]
     for executable in executables:
-        test(executable, "", [executable])
+        test(executable, "", [executable, "--skip", NEEDS_NETWORK])
     sanitizer = shutil.which(SANITIZER) or shutil.which(SANITIZER, path="/usr/local/cuda/bin")
     if not sanitizer:
         section.not_run.append(f"{SANITIZER}, which is neither on PATH nor in /usr/local/cuda/bin")

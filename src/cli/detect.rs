@@ -14,7 +14,7 @@ use crate::config::Fraction;
 use crate::detect::OffsetUnit;
 use crate::engine::Admission;
 use crate::error::Error;
-use crate::files::{ResumableLines, fingerprint, require_writable};
+use crate::files::{ResumableLines, fingerprint};
 use crate::rows::{self, Row};
 use crate::service::Service;
 use crate::service::detection::{Detection, Query};
@@ -93,7 +93,7 @@ impl Detect {
     fn label_file(&self, file: &Path, matches: &ArgMatches) -> Result<()> {
         let total = rows::read(file, &TEXT_COLUMNS)?.count();
         ensure!(total > 0, "{} has no rows", file.display());
-        self.out.iter().try_for_each(|out| require_writable(out, file))?;
+        self.out.iter().try_for_each(|out| rows::require_output(out, file))?;
         self.filter.check(file, self.out.as_deref())?;
         let service = self.model.start_service(matches, None)?;
         let run = fingerprint(
@@ -166,8 +166,9 @@ fn add_fields(row: &mut Map<String, Value>, ours: Map<String, Value>) {
         });
     }
     for (name, value) in ours {
-        if let Some(own) = row.insert(name.clone(), value) {
-            row.insert(format!("input_{name}"), own);
-        }
+        let spelling = row.keys().find(|own| rows::canonical(own) == name).cloned();
+        let own = spelling.and_then(|spelling| row.shift_remove(&spelling));
+        row.insert(name.clone(), value);
+        row.extend(own.map(|own| (format!("input_{name}"), own)));
     }
 }

@@ -7,7 +7,7 @@ use clap::{ArgMatches, Args, ValueEnum};
 
 use super::ModelFlags;
 use super::batch::{EndpointFlags, progress, run_in_order};
-use crate::files::{ResumableLines, fingerprint, require_writable};
+use crate::files::{ResumableLines, fingerprint};
 use crate::rows;
 use crate::service::options::Options;
 use crate::service::questions::Verdict;
@@ -73,7 +73,7 @@ impl Fabricate {
             .try_fold(0, |count, row| row.map(|_| count + 1))
             .with_context(|| self.data.display().to_string())?;
         ensure!(total > 0, "{} has no rows", self.data.display());
-        require_writable(&self.out, &self.data)?;
+        rows::require_output(&self.out, &self.data)?;
         let options = Options {
             contrast: Some(method == Method::Reverse),
             reversed: method == Method::Reverse,
@@ -99,10 +99,11 @@ impl Fabricate {
         for line in out.lines()? {
             (kept, last_line) = (kept + 1, serde_json::from_str::<Sample>(&line?)?.line);
         }
-        let remaining = || anyhow::Ok(questions()?.flatten().skip_while(move |(line, _)| *line <= last_line));
+        let remaining =
+            || anyhow::Ok((1..).zip(questions()?.flatten()).skip_while(move |(_, (line, _))| *line <= last_line));
         let bar = progress(total).with_position((total - remaining()?.count()) as u64);
-        let tasks = remaining()?.map(|(line, question)| {
-            let options = Options { seed: Some((i128::from(self.seed) << 31) + 128 * line as i128), ..options.clone() };
+        let tasks = remaining()?.map(|(row, (line, question)): (i128, _)| {
+            let options = Options { seed: Some((i128::from(self.seed) << 31) + 128 * row), ..options.clone() };
             let fabricator = &fabricator;
             async move { fabricator.samples(line, question, &options, verdicts).await }
         });

@@ -7,8 +7,8 @@ use clap::Args;
 use serde_json::Value;
 
 use crate::config::Fraction;
-use crate::detect::{Findings, blank_separated, touches};
-use crate::files::{ResumableLines, require_writable};
+use crate::detect::{Findings, blank_separated, worst_within};
+use crate::files::ResumableLines;
 
 /// The field that holds a row's [`flagged_share`].
 pub const SHARE: &str = "hallucinated_share";
@@ -29,15 +29,15 @@ pub struct Filter {
 
 /// The share of a text's words that its spans touch, if it has any. `findings` count in code points.
 pub fn flagged_share(text: &str, findings: &Findings) -> Option<f64> {
-    let spans: Vec<_> = findings.spans.iter().map(|span| span.start..span.end).collect();
     let words = blank_separated(text);
-    (!words.is_empty()).then(|| words.iter().filter(|word| touches(&spans, word)).count() as f64 / words.len() as f64)
+    let flagged = words.iter().filter_map(|word| worst_within(word, &findings.spans, |span| span.scored()));
+    (!words.is_empty()).then(|| flagged.count() as f64 / words.len() as f64)
 }
 
 impl Filter {
     pub fn check(&self, input: &Path, out: Option<&Path>) -> Result<()> {
         let Some((rejected, out)) = self.rejected.as_ref().zip(out) else { return Ok(()) };
-        require_writable(rejected, input)?;
+        crate::rows::require_output(rejected, input)?;
         let place = |file: &Path| {
             let file = std::path::absolute(file)?;
             anyhow::Ok((file.parent().map(Path::canonicalize).transpose()?, file.file_name().map(ToOwned::to_owned)))

@@ -15,6 +15,8 @@ use crate::model::Placement;
 use crate::train::course::{Course, Learner, Schedule};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(20);
+/// Writing checkpoints takes at most one part of the time in this many.
+const CHECKPOINT_PARTS: u32 = 50;
 /// Steps between log lines, where there is no terminal for a progress bar.
 const LOG_INTERVAL: usize = 20;
 
@@ -59,21 +61,24 @@ pub fn train<L: Learner>(
 ) -> Result<()> {
     let steps = schedule.steps(learner.examples());
     let (bar, mut smoothed) = (progress(steps), None);
-    Course { schedule, checkpoint, checkpoint_interval: CHECKPOINT_INTERVAL }.run(learner, |learner, step, loss| {
-        let is_first = smoothed.is_none();
-        let smoothed = *smoothed.insert(smoothed.map_or(loss, |before: f32| 0.9 * before + 0.1 * loss));
-        bar.set_position(step as u64);
-        bar.set_message(format!("loss {smoothed:.3}"));
-        if is_first {
-            // The steps of an earlier run would count as done in no time.
-            bar.reset_eta();
-        }
-        if bar.is_hidden() && (is_first || step % LOG_INTERVAL == 0) {
-            tracing::info!("step {step} of {steps}: loss {smoothed:.3}");
-        }
-        after(learner, step)?.iter().for_each(|news| bar.suspend(|| tracing::info!("after step {step}: {news}")));
-        Ok(())
-    })?;
+    Course { schedule, checkpoint, spacing: |writing| CHECKPOINT_INTERVAL.max(writing * CHECKPOINT_PARTS) }.run(
+        learner,
+        |learner, step, loss| {
+            let is_first = smoothed.is_none();
+            let smoothed = *smoothed.insert(smoothed.map_or(loss, |before: f32| 0.9 * before + 0.1 * loss));
+            bar.set_position(step as u64);
+            bar.set_message(format!("loss {smoothed:.3}"));
+            if is_first {
+                // The steps of an earlier run would count as done in no time.
+                bar.reset_eta();
+            }
+            if bar.is_hidden() && (is_first || step % LOG_INTERVAL == 0) {
+                tracing::info!("step {step} of {steps}: loss {smoothed:.3}");
+            }
+            after(learner, step)?.iter().for_each(|news| bar.suspend(|| tracing::info!("after step {step}: {news}")));
+            Ok(())
+        },
+    )?;
     bar.finish_and_clear();
     Ok(())
 }

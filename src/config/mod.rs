@@ -173,6 +173,9 @@ pub struct ModelSettings {
     /// The most tokens in one step [default: 240, or 2048 on a GPU]
     #[arg(long, value_name = "TOKENS")]
     pub max_batch_tokens: Option<NonZeroUsize>,
+    /// The most tokens guessed ahead from a request's own text, on the CPU; it changes no answer, and 0 turns it off
+    #[arg(long, value_name = "TOKENS", default_value = "11")]
+    pub draft_tokens: usize,
     /// The most sequences in the running batch
     #[arg(long, value_name = "N", default_value = "64")]
     pub max_running: NonZeroUsize,

@@ -74,13 +74,13 @@ impl Evidence {
     /// For a given token, which is scored with no cut and no adjustment.
     pub fn of_given(token: u32, rows: Rows, contrast: Option<Contrast>, top: usize, betas: &[f32]) -> Result<Self> {
         ensure!(vector::all_finite(rows.original), "it gave logits that are not finite");
-        let at = |contrast: Option<Contrast>, top| {
-            let scores = Plausible::cut(&rows.original[..rows.vocabulary], None, 0.0).score(contrast.zip(rows.weak));
-            Self::of_drawn(token, rows, &scores, top)
+        let at = |contrast: Option<Contrast>| {
+            Plausible::cut(&rows.original[..rows.vocabulary], None, 0.0).score(contrast.zip(rows.weak))
         };
-        let by_beta =
-            betas.iter().map(|&beta| Ok(at(Some(Contrast::new(0.0, beta)), 0)?.logprob)).collect::<Result<_>>()?;
-        Ok(Self { by_beta, ..at(contrast, top)? })
+        let evidence = Self::of_drawn(token, rows, &at(contrast), top)?;
+        let by_beta = betas.iter().map(|&beta| at(Some(Contrast::new(0.0, beta))).values);
+        let by_beta = by_beta.map(|scores| (scores[token as usize] - vector::log_sum_exp(&scores)).max(IMPOSSIBLE));
+        Ok(Self { by_beta: by_beta.collect(), ..evidence })
     }
 }
 

@@ -1,6 +1,7 @@
 //! From logits to a token: adjustments, the contrast rule, and the draw.
 
 pub mod contrast;
+pub mod draft;
 pub mod evidence;
 pub mod grammar;
 mod sampling;
@@ -59,8 +60,10 @@ impl Chooser {
         Self { sampling, adjustments, grammar, rng, counts: BTreeMap::new(), seen }
     }
 
-    pub fn is_greedy(&self) -> bool {
-        self.sampling.is_greedy()
+    /// Where the cut is. With no contrast, it drops only what can be neither drawn nor reported.
+    pub fn alpha(&self, contrast: Option<Contrast>, wants_evidence: bool) -> f32 {
+        let only_the_best = self.sampling.is_greedy() && !wants_evidence;
+        contrast.map_or(if only_the_best { 1.0 } else { 0.0 }, |contrast| contrast.alpha)
     }
 
     /// The tokens that pass the cut at `alpha`, once the request has had its say.
@@ -86,9 +89,9 @@ impl Chooser {
         Ok(Rule {
             added: self.additions(vocabulary)?,
             repeated: self.adjustments.repetition_penalty.map(|penalty| (self.seen.iter().copied().collect(), penalty)),
-            alpha: contrast.map_or(if self.is_greedy() { 1.0 } else { 0.0 }, |contrast| contrast.alpha),
+            alpha: self.alpha(contrast, false),
             weights: contrast.map_or([1.0, 0.0], Contrast::weights),
-            temperature: if self.is_greedy() { 0.0 } else { temperature },
+            temperature: if self.sampling.is_greedy() { 0.0 } else { temperature },
             top_k,
             top_p,
             min_p,

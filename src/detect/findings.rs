@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use unicode_segmentation::UnicodeSegmentation;
 use utoipa::ToSchema;
 
-use super::Scored;
+use super::{Scored, worst_within};
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -45,6 +45,12 @@ pub struct Findings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<Vec<Token>>,
     pub spans: Vec<Span>,
+}
+
+impl Span {
+    pub fn scored(&self) -> Scored {
+        (self.start..self.end, self.score)
+    }
 }
 
 impl OffsetUnit {
@@ -96,10 +102,10 @@ fn tile<'a>(text: &'a str, token_ends: &'a [usize]) -> impl Iterator<Item = Rang
 
 /// The worst score that a token touches. Punctuation between scored words is only as bad as the better of the two.
 fn score_of(bytes: &Range<usize>, scored: &[Scored]) -> f32 {
-    let first = scored.partition_point(|(range, _)| range.end <= bytes.start);
-    let touched = scored[first..].iter().take_while(|(range, _)| range.start < bytes.end);
-    let at = |place: Option<usize>| place.and_then(|place| scored.get(place)).map_or(0.0, |(_, score)| *score);
-    touched.map(|(_, score)| *score).reduce(f32::max).unwrap_or_else(|| at(first.checked_sub(1)).min(at(Some(first))))
+    worst_within(bytes, scored, Clone::clone).unwrap_or_else(|| {
+        let (before, after) = scored.split_at(scored.partition_point(|(range, _)| range.end <= bytes.start));
+        before.last().zip(after.first()).map_or(0.0, |(before, after)| before.1.min(after.1))
+    })
 }
 
 /// Runs of flagged words, with the blanks and punctuation inside them.

@@ -55,10 +55,10 @@ pub fn blank_separated(text: &str) -> Vec<Range<usize>> {
 }
 
 /// The worst score among the `tokens`, which are in order, that touch `word`.
-pub fn worst_within<T>(word: &Range<usize>, tokens: &[T], scored: impl Fn(&T) -> Scored) -> f32 {
+pub fn worst_within<T>(word: &Range<usize>, tokens: &[T], scored: impl Fn(&T) -> Scored) -> Option<f32> {
     let first = tokens.partition_point(|token| scored(token).0.end <= word.start);
     let own = tokens[first..].iter().map(&scored).take_while(|(range, _)| range.start < word.end);
-    own.map(|(_, score)| score).fold(0.0, f32::max)
+    own.map(|(_, score)| score).reduce(f32::max)
 }
 
 /// Turns offsets into `text` from bytes to code points.

@@ -1,6 +1,8 @@
 //! One thread that owns the models, and runs every job in shared steps.
 
+mod draw;
 pub mod job;
+mod readouts;
 mod request;
 mod resident;
 mod scheduler;
@@ -30,8 +32,8 @@ pub struct Models {
     pub vocabulary: usize,
     /// Whether every model is.
     pub on_gpu: bool,
-    /// Whether blocks outlive their request. mistral.rs keeps nothing in them.
-    pub keeps_prefixes: bool,
+    /// Whether every model holds its states in our blocks. If not, no prefix is reused and no step can be made smaller.
+    pub is_paged: bool,
 }
 
 /// What to do when a queue is full.

@@ -6,6 +6,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::job::{Event, Job, WeakSource};
 use crate::cache::{BlockPool, BlockTable};
+use crate::decode::draft::Drafter;
 use crate::model::{Chunk, View};
 
 /// The most tokens that a separate weak checkpoint may fall behind.
@@ -42,6 +43,9 @@ pub struct Request {
     pub streams: Vec<Stream>,
     /// How many tokens after the prompt have been scored or generated.
     pub read: usize,
+    drafter: Option<Drafter>,
+    /// How many guesses end each stream's tokens. There are none between steps.
+    drafted: usize,
     pub last_token_at: Option<Instant>,
     pub started: bool,
     pub finished: bool,
@@ -81,7 +85,7 @@ impl Stream {
 }
 
 impl Request {
-    pub fn new(submission: Submission, shares_trunk: bool) -> Self {
+    pub fn new(submission: Submission, shares_trunk: bool, drafts: bool) -> Self {
         let job = &submission.job;
         let stream = |network, view, prompt: &[u32]| {
             let tokens = [prompt, &job.given].concat();
@@ -97,7 +101,16 @@ impl Request {
             }
         }
         let finished = job.given.is_empty() && job.generation.is_none();
-        Self { submission, streams, read: 0, last_token_at: None, started: false, finished }
+        Self {
+            submission,
+            streams,
+            read: 0,
+            drafter: drafts.then(Drafter::default),
+            drafted: 0,
+            last_token_at: None,
+            started: false,
+            finished,
+        }
     }
 
     pub fn job(&self) -> &Job {
@@ -172,14 +185,41 @@ impl Request {
         Work { tokens, outputs, deferrable }
     }
 
+    /// Adds up to `most` guesses to a step of decoding, for as long as `pays` for one with that chance.
+    pub fn draft(&mut self, work: &mut Work, most: usize, mut pays: impl FnMut(f32) -> bool) {
+        let needed = self.job().generation.as_ref().map_or(0, |generation| generation.tokens_left - 1);
+        let guesses =
+            self.drafter.iter().flat_map(|drafter| drafter.guesses(&self.streams[0].tokens)).take(most.min(needed));
+        let guesses: Vec<_> = guesses.take_while(|&(_, chance)| pays(chance)).map(|(token, _)| token).collect();
+        self.streams.iter_mut().for_each(|stream| stream.tokens.extend(&guesses));
+        self.drafted = guesses.len();
+        if !self.grow() {
+            self.drop_drafts();
+        }
+        work.outputs += self.drafted;
+        work.tokens[..self.streams.len()].iter_mut().for_each(|tokens| *tokens += self.drafted);
+    }
+
+    pub fn drafts(&self) -> &[u32] {
+        &self.streams[0].tokens[self.streams[0].tokens.len() - self.drafted..]
+    }
+
+    /// Returns how many there were.
+    pub fn drop_drafts(&mut self) -> usize {
+        self.streams.iter_mut().for_each(|stream| stream.tokens.truncate(stream.tokens.len() - self.drafted));
+        std::mem::take(&mut self.drafted)
+    }
+
+    /// Counts the tokens that a step ran as computed, but for the guesses that it did not confirm.
     pub fn advance(&mut self, tokens: [usize; 2]) {
         for (stream, tokens) in self.streams.iter_mut().zip(tokens) {
-            stream.computed += tokens;
+            stream.computed = stream.frontier(self.read).min(stream.computed + tokens);
             stream.publish(stream.computed);
         }
     }
 
     pub fn append(&mut self, token: u32) {
         self.streams.iter_mut().for_each(|stream| stream.tokens.push(token));
+        self.drafter.iter_mut().for_each(|drafter| drafter.observe(&self.streams[0].tokens));
     }
 }

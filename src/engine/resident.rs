@@ -4,8 +4,9 @@ use anyhow::{Result, anyhow};
 use candle_core::Tensor;
 
 use super::Models;
+use super::readouts::{Readouts, nth};
 use super::request::Network;
-use super::step::{Drawn, Readouts, Step, nth};
+use super::step::{Drawn, Step};
 use crate::kernels::cuda::{self, Pick};
 
 impl Step<'_> {
@@ -27,7 +28,7 @@ impl Step<'_> {
         for (index, entry) in self.drawing(false) {
             let vocabulary = self.vocabulary;
             match self.generation(index).chooser.rule(entry.contrast, vocabulary) {
-                Err(error) => self.outcomes[index].drawn = Some(Err(error)),
+                Err(error) => self.outcomes[index].drawn.push(Err(error)),
                 Ok(rule) => {
                     picking.push(index);
                     rules.push(rule);
@@ -52,8 +53,11 @@ impl Step<'_> {
             let plausible = self.entries[index].contrast.map(|_| pick.plausible as usize);
             let generation = self.generation(index);
             let generated = generation.chooser.accept(pick).map(|choice| generation.conclude(choice, None));
-            self.outcomes[index].drawn =
-                Some(generated.map(|generated| Drawn { generated, plausible, skipped_weak: false }));
+            self.outcomes[index].drawn.push(generated.map(|generated| Drawn {
+                generated,
+                plausible,
+                skipped_weak: false,
+            }));
         }
     }
 }

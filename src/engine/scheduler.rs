@@ -13,12 +13,18 @@ use crate::metrics::Metrics;
 const STREAMING_STEP: Duration = Duration::from_millis(150);
 /// Prompts advance by at least this much a step, however slow the model.
 const LEAST_PREFILL: usize = 16;
+/// With about this many rows, a step is bound by arithmetic, and a guess costs what a token does. Below, it costs less.
+const FULL_ROWS: f32 = 6.0;
+/// A guess this likely pays in any batch, since it also shares its request's attention and overheads.
+const SURE_CHANCE: f32 = 0.85;
 
 #[derive(Clone, Copy, Debug)]
 pub struct BatchLimits {
     pub tokens: usize,
     pub running: usize,
     pub waiting: usize,
+    /// Guesses for one request in one step.
+    pub drafts: usize,
 }
 
 impl BatchLimits {
@@ -40,7 +46,7 @@ pub struct Scheduler {
     /// Oldest first.
     pub running: Vec<Request>,
     pub pools: Vec<BlockPool>,
-    limits: BatchLimits,
+    pub limits: BatchLimits,
     tokens_per_streaming_step: usize,
     /// Below the limit only after a step has run out of memory.
     affordable_tokens: usize,
@@ -81,8 +87,27 @@ impl Scheduler {
         {
             plan.push((index, self.running[index].plan(&mut budget)));
         }
+        self.draft(&mut plan, budget);
         self.report();
         plan
+    }
+
+    /// Spends what is left of the budget on guesses that are likely to save more than they cost.
+    fn draft(&mut self, plan: &mut Plan, budget: usize) {
+        let mut rows = tokens_in(plan);
+        let most_rows = rows + budget;
+        for (index, work) in plan {
+            let request = &mut self.running[*index];
+            let streams = request.streams.len();
+            if request.is_decoding() && work.outputs == 1 {
+                request.draft(work, self.limits.drafts, |chance| {
+                    let cost = (rows + streams - 1) as f32 / FULL_ROWS;
+                    let pays = rows + streams <= most_rows && chance > cost.min(SURE_CHANCE);
+                    rows += if pays { streams } else { 0 };
+                    pays
+                });
+            }
+        }
     }
 
     /// Learns the model's pace from a step that was large enough to show it.

@@ -51,13 +51,20 @@ struct Setup {
     quant: Quant,
     blocks: usize,
     batch_tokens: usize,
+    drafts: usize,
     shares_trunk: bool,
     /// A pass of more tokens runs out of memory.
     memory_tokens: usize,
 }
 
-const ROOMY: Setup =
-    Setup { quant: Quant::Q8, blocks: 200, batch_tokens: 1000, shares_trunk: true, memory_tokens: usize::MAX };
+const ROOMY: Setup = Setup {
+    quant: Quant::Q8,
+    blocks: 200,
+    batch_tokens: 1000,
+    drafts: 0,
+    shares_trunk: true,
+    memory_tokens: usize::MAX,
+};
 
 struct Bench {
     worker: Worker,
@@ -76,6 +83,8 @@ struct Spec {
     alpha: f32,
     evidence: bool,
     seed: u64,
+    /// Whether it is held to two tokens, so that its answer repeats itself.
+    repeats: bool,
     salt: &'static str,
 }
 
@@ -87,6 +96,7 @@ const SPEC: Spec = Spec {
     alpha: 0.1,
     evidence: true,
     seed: 0,
+    repeats: false,
     salt: "",
 };
 
@@ -94,7 +104,14 @@ impl Spec {
     fn job(&self) -> Job {
         let tokens = |len: usize| (0..len).map(|at| (10 + at * at % 400) as u32).collect::<Vec<_>>();
         let contrast = Contrast::new(self.alpha, 1.5);
-        let chooser = Chooser::new(Sampling::default(), Adjustments::default(), None, (self.seed, 0), &[]);
+        let logit_bias = if self.repeats { vec![(11, 100.0), (14, 100.0)] } else { Vec::new() };
+        let chooser = Chooser::new(
+            Sampling::default(),
+            Adjustments { logit_bias, ..Adjustments::default() },
+            None,
+            (self.seed, 0),
+            &[],
+        );
         let generation =
             Generation { chooser, tokens_left: self.generated, end_tokens: Vec::new(), wants_evidence: self.evidence };
         Job {
@@ -150,15 +167,17 @@ impl Bench {
             (load("models/llama", Some("adapters/llama-top")), load("models/llama-small", None));
         let (original_tokens, checkpoint_passes) = (original.tokens.clone(), checkpoint.passes.clone());
         let models = Models {
-            keeps_prefixes: true,
+            is_paged: true,
             original,
             checkpoint: Some(checkpoint),
             blocks: setup.blocks,
             vocabulary: VOCABULARY,
             on_gpu: false,
         };
-        let (limits, metrics) =
-            (BatchLimits { tokens: setup.batch_tokens, running: 6, waiting: 99 }, Arc::new(Metrics::new(false)));
+        let (limits, metrics) = (
+            BatchLimits { tokens: setup.batch_tokens, running: 6, waiting: 99, drafts: setup.drafts },
+            Arc::new(Metrics::new(false)),
+        );
         Self {
             worker: Worker::new(models, limits, metrics.clone(), Arc::default()),
             metrics,
@@ -168,14 +187,13 @@ impl Bench {
     }
 
     fn submit(&mut self, spec: &Spec) -> Events {
+        self.submit_job(spec.job())
+    }
+
+    fn submit_job(&mut self, job: Job) -> Events {
         let (events, receiver) = mpsc::channel(1000);
         let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
-        self.worker.accept(vec![Submission {
-            job: spec.job(),
-            events,
-            arrived: Instant::now(),
-            _place_in_queue: place,
-        }]);
+        self.worker.accept(vec![Submission { job, events, arrived: Instant::now(), _place_in_queue: place }]);
         Events(receiver)
     }
 
@@ -246,6 +264,34 @@ fn a_lazy_checkpoint_equals_an_eager_one() {
 }
 
 #[test]
+fn guesses_save_steps_and_change_nothing() {
+    let weaks =
+        [None, Some((WeakSource::Adapter, 0)), Some((WeakSource::Original, 5)), Some((WeakSource::Checkpoint, 3))];
+    for (weak, evidence) in weaks.into_iter().flat_map(|weak| [(weak, false), (weak, true)]) {
+        let spec = Spec { weak, evidence, repeats: true, generated: 150, ..SPEC };
+        let mut bench = Bench::new(Setup { drafts: 7, ..ROOMY });
+        let expected = Bench::new(ROOMY).run(&spec);
+        assert_eq!(bench.run(&spec), expected);
+        let (drafted, confirmed) = (bench.metrics.drafted_tokens.get(), bench.metrics.confirmed_tokens.get());
+        assert!(0 < confirmed && confirmed < drafted, "{confirmed} of {drafted} for {spec:?}");
+        // What wrong guesses left in the cache must not pass for the answer's own states.
+        let longer = |bench: &mut Bench| {
+            let mut job = Spec { generated: 5, ..spec.clone() }.job();
+            job.weak
+                .iter_mut()
+                .map(|weak| &mut weak.prompt)
+                .chain([&mut job.prompt])
+                .for_each(|it| it.extend(tokens(&expected)));
+            let events = bench.submit_job(job);
+            bench.drain();
+            output(events)
+        };
+        assert_eq!(longer(&mut bench), longer(&mut Bench::new(ROOMY)));
+        assert!(bench.metrics.cached_tokens.get() > 150);
+    }
+}
+
+#[test]
 fn without_contrast_nothing_is_spent_on_a_weak_model() {
     let mut bench = Bench::new(ROOMY);
     let plain = bench.run(&Spec { weak: None, given: 20, generated: 0, ..SPEC });
@@ -288,6 +334,7 @@ fn any_spec() -> impl Strategy<Value = Spec> {
         weak,
         evidence,
         seed,
+        repeats: seed > 0,
         ..SPEC
     })
 }
@@ -301,7 +348,7 @@ proptest! {
         (blocks, batch_tokens) in (16..40usize, 1..80usize),
         arrivals in prop::collection::vec((any_spec(), 0..6usize, prop::option::weighted(0.3, 0..8usize)), 1..12),
     ) {
-        let mut bench = Bench::new(Setup { quant, blocks, batch_tokens, ..ROOMY });
+        let mut bench = Bench::new(Setup { quant, blocks, batch_tokens, drafts: 7, ..ROOMY });
         let mut live = Vec::new();
         for (spec, steps, cancelled) in arrivals {
             live.push((bench.submit(&spec), spec));

@@ -29,9 +29,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(models: Models, limits: BatchLimits, metrics: Arc<Metrics>, clock: Arc<Mutex<Option<Instant>>>) -> Self {
-        let pools = (0..=models.checkpoint.iter().len())
-            .map(|_| BlockPool::new(models.blocks, models.keeps_prefixes))
-            .collect();
+        let pools =
+            (0..=models.checkpoint.iter().len()).map(|_| BlockPool::new(models.blocks, models.is_paged)).collect();
         Self { models, scheduler: Scheduler::new(pools, limits, metrics.clone()), metrics, step_started: clock }
     }
 
@@ -46,8 +45,10 @@ impl Worker {
     }
 
     pub(super) fn accept(&mut self, submissions: Vec<Submission>) {
-        let shares_trunk = self.models.original.shares_trunk();
-        self.scheduler.waiting.extend(submissions.into_iter().map(|submission| Request::new(submission, shares_trunk)));
+        let (shares_trunk, drafts) = (self.models.original.shares_trunk(), self.scheduler.limits.drafts > 0);
+        self.scheduler
+            .waiting
+            .extend(submissions.into_iter().map(|submission| Request::new(submission, shares_trunk, drafts)));
     }
 
     pub(super) fn step(&mut self) {
@@ -56,6 +57,7 @@ impl Worker {
         let plan = self.scheduler.plan();
         let running = &mut self.scheduler.running;
         let outcomes = catch_unwind(AssertUnwindSafe(|| step::run(&mut self.models, running, &plan)));
+        self.metrics.drafted_tokens.inc_by(running.iter_mut().map(Request::drop_drafts).sum::<usize>() as u64);
         match outcomes.unwrap_or_else(|_| Err(anyhow!("a step panicked; the server's log has the cause"))) {
             Ok(outcomes) => {
                 for (&(index, _), outcome) in plan.iter().zip(outcomes) {
@@ -66,7 +68,7 @@ impl Worker {
                 self.scheduler.observe(&plan, started.elapsed());
             }
             Err(error) => {
-                if is_out_of_memory(&error) {
+                if is_out_of_memory(&error) && self.models.is_paged {
                     tracing::warn!("a step ran out of memory; its requests wait, and will run in smaller steps");
                     self.scheduler.retreat(&plan);
                     std::thread::sleep(MEMORY_PAUSE);
@@ -89,14 +91,20 @@ impl Worker {
 }
 
 fn commit(request: &mut Request, outcome: Outcome, metrics: &Metrics) -> anyhow::Result<()> {
-    request.advance(outcome.tokens);
     for evidence in outcome.scored {
         request.send(Event::Scored(evidence?));
         request.read += 1;
     }
     request.finished = request.job().generation.is_none() && request.read == request.job().given.len();
-    let Some(Drawn { generated, plausible, skipped_weak }) = outcome.drawn.transpose()? else { return Ok(()) };
+    metrics.confirmed_tokens.inc_by(outcome.drawn.len().saturating_sub(1) as u64);
+    for drawn in outcome.drawn {
+        commit_token(request, drawn?, metrics);
+    }
+    request.advance(outcome.tokens);
+    Ok(())
+}
 
+fn commit_token(request: &mut Request, Drawn { generated, plausible, skipped_weak }: Drawn, metrics: &Metrics) {
     match request.last_token_at.replace(Instant::now()) {
         None => metrics.first_token_seconds.observe(request.submission.arrived.elapsed().as_secs_f64()),
         Some(previous) => metrics.between_tokens_seconds.observe(previous.elapsed().as_secs_f64()),
@@ -110,7 +118,6 @@ fn commit(request: &mut Request, outcome: Outcome, metrics: &Metrics) -> anyhow:
     request.read += 1;
     request.finished = generated.ending.is_some();
     request.send(Event::Generated(generated));
-    Ok(())
 }
 
 fn fail(request: &mut Request, error: &anyhow::Error) {

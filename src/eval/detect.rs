@@ -40,7 +40,7 @@ fn report_group(pairs: &[(&LabelledRow, &Findings)]) -> GroupReport {
         let unit = *units.entry(row.subject()).or_insert(next);
         let tokens = findings.tokens.as_deref().unwrap_or_default();
         words.extend(blank_separated(&row.text).into_iter().map(|word| {
-            let score = worst_within(&word, tokens, |token| (token.span.start..token.span.end, token.span.score));
+            let score = worst_within(&word, tokens, |token| token.span.scored()).unwrap_or_default();
             Judged { unit, score, flagged: score >= findings.threshold, positive: row.is_hallucinated(&word) }
         }));
         examples.push(Judged {

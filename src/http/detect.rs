@@ -30,7 +30,8 @@ pub async fn create(app: State, body: Body) -> Result<Response> {
         let model = fields.read::<Named>()?.model;
         shared.model_name(model.filter(|name| Some(name.as_str()) != shared.service.detector_name()))?;
         // Ignoring a misspelt source would answer a different question without a word.
-        for (name, meant) in [("context", "contexts"), ("sources", "source"), ("documents", "source")] {
+        for name in ["context", "sources", "document", "documents", "knowledge", "passage"] {
+            let meant = if name == "context" { "contexts" } else { "source" };
             crate::error::require!(!fields.0.contains_key(name), name, "is not a field; did you mean `{meant}`?");
         }
         fields.read()

@@ -43,9 +43,6 @@ struct Fields {
     rms_norm_eps: Option<f32>,
     tie_word_embeddings: Option<bool>,
     hidden_act: Option<String>,
-    rope_theta: Option<f32>,
-    rope_scaling: Option<Map<String, Value>>,
-    rope_parameters: Option<Map<String, Value>>,
     sliding_window: Option<usize>,
     use_sliding_window: Option<bool>,
     max_window_layers: Option<usize>,
@@ -143,10 +140,8 @@ impl DecoderConfig {
             size: fields.head_dim.unwrap_or(usual_head_size),
         };
         ensure!(heads.is_supported(), "`head_dim` and `num_key_value_heads` give {heads:?}, which is not implemented");
-        // transformers 5 moved these two inside `rope_parameters`.
-        let mut rope = fields.rope_scaling.clone().or(fields.rope_parameters.clone()).unwrap_or_default();
-        rope.entry("rope_theta").or_insert(fields.rope_theta.unwrap_or(10_000.0).into());
-        rope.entry("partial_rotary_factor").or_insert(json["partial_rotary_factor"].clone());
+        let mut rope = rope_settings(json);
+        rope.entry("rope_theta").or_insert(10_000.into());
         Ok(Self {
             outline,
             hidden: fields.hidden_size,
@@ -163,6 +158,13 @@ impl DecoderConfig {
             windows: windows(family, outline.layers, &fields, json)?,
         })
     }
+}
+
+/// All of them together, as transformers 5 holds them. Before, two stood outside.
+pub(super) fn rope_settings(json: &Value) -> Map<String, Value> {
+    let inner = ["rope_scaling", "rope_parameters"].into_iter().find_map(|name| json[name].as_object());
+    let outer = ["rope_theta", "partial_rotary_factor"].map(|name| (name.to_owned(), json[name].clone()));
+    outer.into_iter().chain(inner.cloned().unwrap_or_default()).filter(|(_, value)| !value.is_null()).collect()
 }
 
 fn quantization(settings: &Value) -> Result<Option<Value>> {

@@ -16,23 +16,26 @@ pub const TEXT_COLUMNS: [&str; 2] = ["text", "answer"];
 
 /// A text to check, labelled or not.
 #[derive(Clone, Deserialize)]
-pub struct LabelledRow {
+pub struct LabelledRow<Text = String> {
     group: Option<Value>,
     #[serde(alias = "contexts", alias = "context", alias = "documents", alias = "knowledge", alias = "passage")]
+    #[serde(alias = "sources")]
     pub source: Option<Strings>,
+    /// The source of a row that has no other. Beside one, it may be an id.
+    document: Option<Value>,
     pub question: Option<String>,
     #[serde(alias = "answer")]
-    pub text: String,
+    pub text: Text,
     /// In code points. An empty cell of a CSV is no span.
     #[serde(default, deserialize_with = "read_spans")]
     pub spans: Vec<Range<usize>>,
     /// In a synthetic row, the true text, and the noised copy of it that `text` was written from.
-    target: Option<Value>,
+    pub target: Option<Value>,
     noised: Option<Value>,
 }
 
 /// Spans may have other fields, as those that `icd detect` writes do.
-pub fn read_spans<'de, D: serde::Deserializer<'de>>(spans: D) -> Result<Vec<Range<usize>>, D::Error> {
+fn read_spans<'de, D: serde::Deserializer<'de>>(spans: D) -> Result<Vec<Range<usize>>, D::Error> {
     #[derive(Deserialize)]
     struct Span {
         start: usize,
@@ -49,7 +52,7 @@ pub fn check_spans(spans: &[Range<usize>], text: &str) -> Result<()> {
 }
 
 impl LabelledRow {
-    pub const STRUCTURED: [&str; 3] = ["spans", "contexts", "documents"];
+    pub const STRUCTURED: [&str; 4] = ["spans", "sources", "contexts", "documents"];
 
     pub fn read_all(path: &Path, limit: Option<usize>) -> Result<Vec<Self>> {
         let check = |row: &Self| check_spans(&row.spans, &row.text);
@@ -61,7 +64,7 @@ impl LabelledRow {
     pub fn query(&self) -> Query {
         Query {
             text: self.text.clone(),
-            source: self.source.clone(),
+            source: self.source.clone().or_else(|| Strings::deserialize(self.document.as_ref()?).ok()),
             question: self.question.clone(),
             ..Query::default()
         }

@@ -52,7 +52,8 @@ impl Identity {
                     stamp(&settings.adapter),
                     settings.quant,
                     settings.device,
-                    settings.dtype
+                    settings.dtype,
+                    settings.engine
                 )
             ),
             weak: format!(
@@ -115,6 +116,8 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
         tokens: settings.max_batch_tokens.map_or(BATCH_TOKENS[usize::from(on_gpu || !is_native)], Into::into),
         running: if is_native { settings.max_running.get() } else { 1 },
         waiting: settings.max_queue,
+        // Only our CPU kernels give a row the same logits in any batch.
+        drafts: if is_native && needs.iter().all(|need| !need.placement.is_gpu()) { settings.draft_tokens } else { 0 },
     };
     let trained = cast.iter().map(|(checkpoint, _)| checkpoint.outline().context);
     let wanted = trained.chain(settings.max_context.map(Into::into)).min().unwrap_or_default();
@@ -141,7 +144,7 @@ pub fn load(settings: &ModelSettings) -> Result<Loaded> {
 
     let mut models = networks.into_iter().map(Network::into_model);
     let original = models.next().context("there is always an original")?;
-    let models = Models { original, checkpoint: models.next(), blocks, vocabulary, on_gpu, keeps_prefixes: is_native };
+    let models = Models { original, checkpoint: models.next(), blocks, vocabulary, on_gpu, is_paged: is_native };
     let checkpoint = weak_reader.filter(|reader| !reader.template.is_stand_in());
     let prompter = Prompter { original: reader, checkpoint, recipe, context, vocabulary };
     Ok(Loaded { models, limits, detectors, identity: Identity::of(settings), prompter, defaults })

@@ -1,6 +1,7 @@
 //! Turns requests into validated jobs, and the engine's events into text.
 
 pub mod answer;
+mod ask;
 pub mod chat;
 mod checkpoint;
 pub mod completion;

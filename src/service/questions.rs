@@ -1,24 +1,14 @@
-//! Questions with known answers: reading them, asking them, and judging what comes back.
-
-use std::sync::Arc;
+//! Questions with known answers: reading them, and judging what comes back.
 
 use serde::Deserialize;
 use serde_json::Value;
 use unicode_segmentation::UnicodeSegmentation;
 
-use super::Service;
-use super::answer::End;
-use super::chat::Chat;
-use super::options::{Options, Strings};
-use crate::decode::contrast::Contrast;
-use crate::decode::evidence::Evidence;
-use crate::engine::Admission;
-use crate::engine::job::Job;
-use crate::error::{Error, Result};
-use crate::text::conversation::Conversation;
-use crate::text::message::{Document, Message, Role};
+use super::options::Strings;
 
 const SHAPES: &str = "expected a string, a number, a list of them, {value, aliases} or {text}";
+/// Such a cell was meant as a list or an object. As one reference, it would make every answer wrong.
+const BROKEN_JSON: [&str; 6] = ["['", "[\"", "[“", "{'", "{\"", "{“"];
 const REFUSALS: [&str; 14] = [
     "i don't know",
     "i do not know",
@@ -56,7 +46,9 @@ impl TryFrom<Value> for References {
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let inner = match value {
-            Value::String(text) if text.starts_with("['") => return Err("a list must be JSON, with double quotes"),
+            Value::String(text) if BROKEN_JSON.iter().any(|opening| text.trim_start().starts_with(opening)) => {
+                return Err("a list or an object must be valid JSON, with straight double quotes");
+            }
             Value::String(text) => text.split(';').map(Value::from).collect(),
             Value::Array(items) => items,
             // TriviaQA's and SQuAD's.
@@ -100,7 +92,7 @@ pub fn declines(answer: &str) -> bool {
 
 impl Question {
     /// The fields that a CSV holds as JSON.
-    pub const STRUCTURED: [&str; 3] = ["answers", "answer", "documents"];
+    pub const STRUCTURED: [&str; 4] = ["answers", "answer", "right_answer", "documents"];
 
     pub fn biography(name: &str, reference: String) -> Self {
         Self { question: format!("Tell me a bio of {name}."), answers: References(vec![reference]), passage: None }
@@ -122,43 +114,6 @@ impl Question {
     }
 }
 
-impl Service {
-    /// The contrast that a request gets by default, with or without documents.
-    pub fn default_contrast(&self, has_documents: bool) -> Contrast {
-        let kind = if has_documents { super::weak::WeakKind::Documents } else { super::weak::WeakKind::Served };
-        self.prompter.recipe.contrast(kind, None, None)
-    }
-
-    /// The text and ending of each choice for one question.
-    pub async fn ask(
-        self: &Arc<Self>,
-        question: &str,
-        passages: &[String],
-        options: &Options,
-    ) -> Result<Vec<(String, End)>> {
-        let documents = Some(passages.iter().cloned().map(Document::Text).collect());
-        let chat = Chat { messages: vec![Message::new(Role::User, question)], documents, ..Chat::default() };
-        let mut texts = Vec::new();
-        for answer in self.chat(chat, options)?.start(Admission::Wait).await? {
-            let (whole, end) = answer.collect().await?;
-            texts.push((whole.content(), end));
-        }
-        Ok(texts)
-    }
-
-    /// The evidence for each of `answers` as the reply to `question`, with no end token, at each of `betas`.
-    pub async fn weigh(&self, question: &str, answers: &[String], betas: &[f32]) -> Result<Vec<Vec<Evidence>>> {
-        let prompts = self.prompter.chat(Conversation::of_question(question), None, &Options::default())?;
-        let job = |answer: &String| {
-            let given = self.tokenizer().encode_text(answer).map_err(Error::internal)?.0;
-            self.prompter.require_room(prompts.longest() + given.len())?;
-            let weak = prompts.weak.clone().map(|(_, stream)| stream);
-            Ok(Job { prompt: prompts.original.clone(), weak, given, betas: betas.to_vec(), ..Job::default() })
-        };
-        Ok(self.score(answers.iter().map(job).collect::<Result<_>>()?, Admission::Wait).await?.0)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -171,7 +126,9 @@ mod tests {
         {
             assert_eq!(read(answer).unwrap().judge("In 1815."), Verdict::Right, "{answer}");
         }
-        assert!(read(r#""['Ada']""#).is_err() && read(r#"{"name": "Ada"}"#).is_err());
+        for broken in [r#""['Ada']""#, r#""{'value': 'Ada'}""#, r#""[\"Ada\",]""#, r#"{"name": "Ada"}"#] {
+            assert!(read(broken).is_err(), "{broken}");
+        }
     }
 
     #[test]

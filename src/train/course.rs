@@ -11,9 +11,6 @@ use rand_chacha::ChaCha8Rng;
 
 use super::optimizer::AdamW;
 
-/// Checkpoints are spaced so that writing them takes at most one part of the time in this many.
-const CHECKPOINT_PARTS: u32 = 50;
-
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
     pub epochs: usize,
@@ -92,7 +89,8 @@ pub fn passes<T>(mut items: &[T], budget: usize, size: impl Fn(&T) -> usize) -> 
 pub struct Course<'a> {
     pub schedule: Schedule,
     pub checkpoint: &'a Path,
-    pub checkpoint_interval: Duration,
+    /// The time until the next checkpoint, from how long the last took to write.
+    pub spacing: fn(Duration) -> Duration,
 }
 
 impl Course<'_> {
@@ -105,7 +103,7 @@ impl Course<'_> {
                 .with_context(|| format!("cannot resume from {}", self.checkpoint.display()))?;
             tracing::info!("resuming after step {}", optimizer.steps);
         }
-        let (steps, mut due) = (schedule.steps(learner.examples()), Instant::now() + self.checkpoint_interval);
+        let (steps, mut due) = (schedule.steps(learner.examples()), Instant::now() + (self.spacing)(Duration::ZERO));
         let examples = learner.examples();
         let batches = (0..schedule.epochs).flat_map(|epoch| schedule.batches(epoch, examples));
         for (step, batch) in batches.enumerate().skip(optimizer.steps) {
@@ -116,9 +114,7 @@ impl Course<'_> {
             let now = Instant::now();
             if now >= due {
                 optimizer.save(self.checkpoint)?;
-                let spacing =
-                    if self.checkpoint_interval.is_zero() { Duration::ZERO } else { now.elapsed() * CHECKPOINT_PARTS };
-                due = now + spacing.max(self.checkpoint_interval);
+                due = now + (self.spacing)(now.elapsed());
             }
         }
         Ok(())

@@ -1,6 +1,5 @@
 //! Training rows, from their shapes in files to tokens.
 
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +9,7 @@ use super::spool::Spool;
 use crate::detect::{in_code_points, novel_words, touches};
 use crate::rows;
 use crate::service::Reader;
-use crate::service::labelled::{LabelledRow, check_spans, read_spans};
+use crate::service::labelled::{LabelledRow, check_spans};
 use crate::service::options::Strings;
 use crate::text::conversation::Conversation;
 use crate::text::message::{Message, Role};
@@ -33,16 +32,7 @@ struct TrainingRow {
 }
 
 /// A source and the text to write from it, as `icd detect` labels them.
-#[derive(Deserialize)]
-struct Pair {
-    #[serde(alias = "contexts", alias = "context", alias = "documents", alias = "knowledge", alias = "passage")]
-    source: Option<Strings>,
-    #[serde(alias = "answer")]
-    text: Option<String>,
-    target: Option<String>,
-    #[serde(default, deserialize_with = "read_spans")]
-    spans: Vec<Range<usize>>,
-}
+type Pair = LabelledRow<Option<String>>;
 
 /// Which tokens of an answer are learnt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,8 +82,10 @@ impl Encoding<'_> {
         if let Some(pair) = pair {
             if row.completion.is_none() {
                 let parts: Vec<_> = pair.source.into_iter().flat_map(Strings::into_vec).chain(row.prompt).collect();
-                (row.prompt, row.completion) =
-                    ((!parts.is_empty()).then(|| parts.join("\n\n")), pair.text.or(pair.target));
+                (row.prompt, row.completion) = (
+                    (!parts.is_empty()).then(|| parts.join("\n\n")),
+                    pair.text.or_else(|| pair.target?.as_str().map(String::from)),
+                );
             }
             spans = pair.spans;
         }

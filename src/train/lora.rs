@@ -214,8 +214,7 @@ mod tests {
         let checkpoint = scratch.path().join("checkpoint");
         let [mut whole, mut interrupted, mut resumed] =
             [0; 3].map(|_| trainer(case, case["rows"].as_array().unwrap(), scratch.path()));
-        let course =
-            Course { schedule: SCHEDULE, checkpoint: &checkpoint, checkpoint_interval: std::time::Duration::ZERO };
+        let course = Course { schedule: SCHEDULE, checkpoint: &checkpoint, spacing: |_| std::time::Duration::ZERO };
         let interrupt = |_: &Trainer, step, _| if step <= 3 { Ok(()) } else { Err(anyhow::anyhow!("interrupted")) };
         course.run(&mut whole, |_, _, _| Ok(())).unwrap();
         std::fs::remove_file(&checkpoint).unwrap();

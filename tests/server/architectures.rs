@@ -88,11 +88,13 @@ mod served {
     fn what_it_would_compute_wrongly_is_refused() {
         let short_window = edited("models/gemma2", "config.json", json!({"sliding_window": 8}));
         let server = Server::start(&["--model", path(&short_window)]);
-        assert_eq!(server.post(CHAT, &question(json!({}))).json()["error"]["code"], "context_length_exceeded");
+        server.post(CHAT, &question(json!({}))).assert_error(400, "maximum context length is 8");
         for (name, value, said) in [
             ("rope_scaling", json!({"rope_type": "yarn", "factor": 4}), "`rope_scaling` is not implemented"),
             ("architectures", json!(["MambaForCausalLM"]), "has the architecture `MambaForCausalLM`"),
-            ("hidden_size", json!(48), "cannot load the model"),
+            ("quantization_config", json!({"quant_method": "awq"}), "`quantization_config` is not implemented"),
+            ("hidden_size", json!(48), "shape mismatch"),
+            ("num_local_experts", json!(5), "cannot load the model"),
         ] {
             assert_holds(
                 &refusal(&["--model", path(&edited("models/mixtral", "config.json", json!({name: value})))]),

@@ -58,7 +58,7 @@ fn every_method_tiles_the_text_in_every_unit() {
 }
 
 #[test]
-fn a_changed_fact_is_flagged_wherever_it_and_its_support_stand() {
+fn a_real_model_flags_a_changed_fact_wherever_it_and_its_support_stand() {
     let server = Server::start(&REAL);
     let detect = |source: &str, text: &str| server.post(DETECT, &json!({"source": source, "text": text})).json();
     let fact = "Ada Lovelace was born in London in 1815.";

@@ -40,7 +40,7 @@ fn every_format_gives_its_source_s_tokens_and_logprobs() {
 }
 
 #[test]
-fn q4_loses_more_than_q8_and_little_in_all() {
+fn a_real_model_loses_more_at_q4_than_at_q8_and_little_in_all() {
     let case = &cases("smollm2.json")[0];
     let [exact, q8, q4] = ["none", "q8", "q4"]
         .map(|quant| logprobs(&Server::start(&["--model", text(&case["model"]), "--quant", quant]), &case["content"]));

@@ -20,7 +20,7 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn imports_point_down() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let root = PathBuf::from("src");
     let layer = |module: &str| LAYERS.iter().position(|layer| layer.contains(&module));
     for file in sources(&root).iter().filter(|file| !file.ends_with("lib.rs") && !file.ends_with("main.rs")) {
         let module = file.strip_prefix(&root).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");

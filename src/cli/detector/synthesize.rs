@@ -9,7 +9,7 @@ use clap::Args;
 use crate::cli::batch::progress;
 use crate::cli::training::ComputeFlags;
 use crate::config::Fraction;
-use crate::files::{ResumableLines, fingerprint, require_writable};
+use crate::files::{ResumableLines, fingerprint};
 use crate::rows;
 use crate::train::synthesize::{Noise, Pair, Rewriter, Synthesizer, WordPool};
 
@@ -65,8 +65,7 @@ impl Synthesize {
             count += 1;
         }
         ensure!(count > 0, "{} has no rows", self.data.display());
-        ensure!(!rows::is_table(&self.out), "--out is JSONL, so its name must not end in .csv or .tsv");
-        require_writable(&self.out, &self.data)?;
+        rows::require_output(&self.out, &self.data)?;
         let rewriter = Rewriter::load(&self.rewriter, self.compute.start()?, self.temperature)?;
         for pair in pairs()?.flatten() {
             rewriter

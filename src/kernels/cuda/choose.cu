@@ -4,7 +4,7 @@
 #include "block.cuh"
 
 // The twins of these two are in choose.rs.
-struct Draft {
+struct Rule {
     const float *original, *weak;
     float *added;
     const unsigned *repeated;
@@ -54,57 +54,57 @@ struct Candidates {
     }
 };
 
-__device__ unsigned draw(const Draft &draft, Candidates candidates, float best_score) {
+__device__ unsigned draw(const Rule &rule, Candidates candidates, float best_score) {
     constexpr u64 BY_WEIGHT = ~0ull, BY_TOKEN = ~0u;
     FOR_EACH(at, candidates.count) {
         u64 scored = candidates.all[at];
-        candidates.all[at] = candidate(expf((value_of(scored) - best_score) / draft.temperature), token_of(scored));
+        candidates.all[at] = candidate(expf((value_of(scored) - best_score) / rule.temperature), token_of(scored));
     }
     u64 least = 0;
     float min_p = 0;
     auto kept = [&](u64 one) { return one >= least && value_of(one) >= min_p ? mass_of(one) : 0; };
     auto share = [&](double share) { return max(1ull, (u64)ceil(share * candidates.total(BY_WEIGHT, 0, kept))); };
-    if (draft.top_k && draft.top_k < candidates.count) {
-        least = candidates.reaching(BY_WEIGHT, draft.top_k, [](u64) { return 1ull; });
+    if (rule.top_k && rule.top_k < candidates.count) {
+        least = candidates.reaching(BY_WEIGHT, rule.top_k, [](u64) { return 1ull; });
     }
-    if (draft.top_p < 1) least = candidates.reaching(BY_WEIGHT, share(draft.top_p), kept);
-    min_p = draft.min_p;
-    return token_of(candidates.reaching(draft.top_k || draft.top_p < 1 ? BY_WEIGHT : BY_TOKEN, share(draft.uniform), kept));
+    if (rule.top_p < 1) least = candidates.reaching(BY_WEIGHT, share(rule.top_p), kept);
+    min_p = rule.min_p;
+    return token_of(candidates.reaching(rule.top_k || rule.top_p < 1 ? BY_WEIGHT : BY_TOKEN, share(rule.uniform), kept));
 }
 
 extern "C" __global__ void __launch_bounds__(1024)
-    choose_u32(Pick *picks, const Draft *drafts, u64 *scratch, unsigned vocabulary) {
+    choose_u32(Pick *picks, const Rule *rules, u64 *scratch, unsigned vocabulary) {
     __shared__ unsigned plausible;
     await_inputs();
-    const Draft draft = drafts[blockIdx.x];
+    const Rule rule = rules[blockIdx.x];
     scratch += (size_t)blockIdx.x * vocabulary;
     if (threadIdx.x == 0) plausible = 0;
-    FOR_EACH(at, draft.repeated_count) {
-        float logit = draft.original[draft.repeated[at]], penalty = draft.repetition_penalty;
-        draft.added[draft.repeated[at]] += (logit > 0 ? logit / penalty : logit * penalty) - logit;
+    FOR_EACH(at, rule.repeated_count) {
+        float logit = rule.original[rule.repeated[at]], penalty = rule.repetition_penalty;
+        rule.added[rule.repeated[at]] += (logit > 0 ? logit / penalty : logit * penalty) - logit;
     }
     __syncthreads();
-    auto added = [&](unsigned token) { return draft.added ? draft.added[token] : 0.f; };
+    auto added = [&](unsigned token) { return rule.added ? rule.added[token] : 0.f; };
 
     u64 favourite = 0, best = 0;
     unsigned faults = 0;
     FOR_EACH(token, vocabulary) {
-        faults += !isfinite(draft.original[token]);
-        favourite = max(favourite, candidate(draft.original[token] + added(token), token));
+        faults += !isfinite(rule.original[token]);
+        favourite = max(favourite, candidate(rule.original[token] + added(token), token));
     }
     favourite = block_max(favourite);
-    float floor = fmaxf(value_of(favourite) + draft.log_alpha, -FLT_MAX), origin = draft.original[token_of(favourite)];
+    float floor = fmaxf(value_of(favourite) + rule.log_alpha, -FLT_MAX), origin = rule.original[token_of(favourite)];
     FOR_EACH(token, vocabulary) {
-        if (!(draft.original[token] + added(token) >= floor)) continue;
-        float weak = draft.weak ? draft.weak[token] : 0.f;
-        float score = draft.original_weight * (draft.original[token] - origin) + draft.weak_weight * weak + added(token);
+        if (!(rule.original[token] + added(token) >= floor)) continue;
+        float weak = rule.weak ? rule.weak[token] : 0.f;
+        float score = rule.original_weight * (rule.original[token] - origin) + rule.weak_weight * weak + added(token);
         faults += !isfinite(weak);
         best = max(best, scratch[atomicAdd(&plausible, 1u)] = candidate(score, token));
     }
     best = block_max(best), faults = block_sum(faults);
 
-    bool draws = draft.temperature > 0 && plausible > 1 && !faults;
-    unsigned token = draws ? draw(draft, {scratch, plausible, vocabulary}, value_of(best)) : token_of(best);
+    bool draws = rule.temperature > 0 && plausible > 1 && !faults;
+    unsigned token = draws ? draw(rule, {scratch, plausible, vocabulary}, value_of(best)) : token_of(best);
     if (threadIdx.x == 0) {
         picks[blockIdx.x] = {token, token_of(favourite), token_of(best), plausible, !faults && plausible};
     }

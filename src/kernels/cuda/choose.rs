@@ -24,7 +24,7 @@ pub struct Rule {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Draft {
+struct PackedRule {
     /// Of the two rows of logits, the adjustments and the repeated tokens.
     addresses: [u64; 4],
     uniform: f64,
@@ -47,7 +47,7 @@ pub struct Pick {
 /// Follows each rule on its row of the original's f32 logits and, if it has one, of the weak model's.
 pub fn choose(requests: &[(Rule, Tensor, Option<Tensor>)], vocabulary: usize) -> Result<Vec<Pick>> {
     let Some(device) = requests.first().map(|(_, original, _)| original.device()) else { return Ok(Vec::new()) };
-    let (mut drafts, mut uploads) = (Vec::new(), Vec::new());
+    let (mut rules, mut uploads) = (Vec::new(), Vec::new());
     for (rule, original, weak) in requests {
         let (repeated, penalty) = rule.repeated.as_ref().map_or((&[][..], 1.0), |(seen, by)| (seen, *by));
         let added = rule.added.as_deref().map(|added| Tensor::new(added, device)).transpose()?;
@@ -61,10 +61,10 @@ pub fn choose(requests: &[(Rule, Tensor, Option<Tensor>)], vocabulary: usize) ->
         let Rule { alpha, weights, temperature, top_k, top_p, min_p, uniform, .. } = *rule;
         let counts = [repeated.len(), top_k.unwrap_or(0).min(vocabulary)].map(|count| count as u32);
         let settings = [penalty, alpha.ln(), weights[0], weights[1], temperature, top_p, min_p, 0.0];
-        drafts.push(Draft { addresses, uniform, counts, settings });
+        rules.push(PackedRule { addresses, uniform, counts, settings });
         uploads.push([added, seen]);
     }
-    let drafts = Tensor::new(bytemuck::cast_slice::<_, u32>(&drafts), device)?;
+    let rules = Tensor::new(bytemuck::cast_slice::<_, u32>(&rules), device)?;
     // SAFETY: the kernel writes every pick, and reads only the scratch that it has written.
     let words = |each: usize| unsafe { Tensor::empty(requests.len() * each, DType::U32, device) };
     let (picks, scratch) = (words(size_of::<Pick>() / size_of::<u32>())?, words(2 * vocabulary)?);
@@ -72,7 +72,7 @@ pub fn choose(requests: &[(Rule, Tensor, Option<Tensor>)], vocabulary: usize) ->
         "choose",
         &picks,
         Grid::by_row(requests.len(), vocabulary),
-        &[(&drafts).into(), (&scratch).into(), vocabulary.into()],
+        &[(&rules).into(), (&scratch).into(), vocabulary.into()],
     )?;
     Ok(bytemuck::cast_slice(&picks.to_vec1::<u32>()?).to_vec())
 }

@@ -49,8 +49,25 @@ struct Settings {
     r: usize,
     lora_alpha: f64,
     use_rslora: Option<bool>,
-    rank_pattern: Option<Map<String, Value>>,
-    alpha_pattern: Option<Map<String, Value>>,
+    rank_pattern: Option<Patterns>,
+    alpha_pattern: Option<Patterns>,
+}
+
+/// Numbers for the modules that have a whole dotted ending that a pattern matches.
+#[derive(Deserialize)]
+#[serde(try_from = "Map<String, Value>")]
+struct Patterns(Vec<(Regex, f64)>);
+
+impl TryFrom<Map<String, Value>> for Patterns {
+    type Error = anyhow::Error;
+
+    fn try_from(patterns: Map<String, Value>) -> Result<Self> {
+        let compile = |(pattern, number): (String, Value)| {
+            let number = number.as_f64().with_context(|| format!("the pattern `{pattern}` needs a number"))?;
+            Ok((Regex::new(&format!(r"^(.*\.)?({pattern})$"))?, number))
+        };
+        patterns.into_iter().map(compile).collect::<Result<_>>().map(Self)
+    }
 }
 
 const EMBEDDING: &str = "model.embed_tokens";
@@ -178,11 +195,10 @@ impl Settings {
     }
 }
 
-/// The number for the first pattern that matches a whole dotted ending of `module`.
-fn first_match(patterns: Option<&Map<String, Value>>, module: &str) -> Result<Option<f64>> {
-    for (pattern, number) in patterns.into_iter().flatten() {
-        if Regex::new(&format!(r"^(.*\.)?({pattern})$"))?.is_match(module)? {
-            return number.as_f64().map(Some).with_context(|| format!("the pattern `{pattern}` needs a number"));
+fn first_match(patterns: Option<&Patterns>, module: &str) -> Result<Option<f64>> {
+    for (pattern, number) in patterns.iter().flat_map(|patterns| &patterns.0) {
+        if pattern.is_match(module)? {
+            return Ok(Some(*number));
         }
     }
     Ok(None)

@@ -48,12 +48,7 @@ impl Engine {
             processor_config: None,
             chat_template_json_filename: None,
         };
-        // Its loader keeps settings in thread-locals, and panics on some faults of a checkpoint.
-        std::thread::scope(|scope| scope.spawn(|| Self::from_paths(Box::new(paths), placement)).join())
-            .map_err(|_| anyhow!("mistral.rs panicked while it loaded"))?
-    }
-
-    fn from_paths(paths: Box<dyn ModelPaths>, placement: &Placement) -> Result<Self> {
+        let paths: Box<dyn ModelPaths> = Box::new(paths);
         let quant = match placement.quant {
             Quant::Q8 => Some(IsqType::Q8_0),
             Quant::Q4 => Some(IsqType::Q4_0),
@@ -62,8 +57,9 @@ impl Engine {
         let loader =
             NormalLoaderBuilder::new(Default::default(), None, None, Some("icd".into()), false, None).build(None)?;
         let Placement { dtype, device, .. } = placement;
-        let pipeline =
-            loader.load_model_from_path(&paths, dtype, device, true, DeviceMapSetting::dummy(), quant, None)?;
+        let pipeline = loader
+            .load_model_from_path(&paths, dtype, device, true, DeviceMapSetting::dummy(), quant, None)
+            .map_err(failure)?;
         let method = DefaultSchedulerMethod::Fixed(std::num::NonZeroUsize::MIN);
         // Its prefix cache would ignore `cache_salt`.
         let builder = MistralRsBuilder::new(pipeline, SchedulerConfig::DefaultScheduler { method }, false, None)
@@ -98,13 +94,16 @@ fn request(tokens: &[u32], responses: Sender<Response>) -> NormalRequest {
     NormalRequest::new_simple(RequestMessage::CompletionTokens(tokens.into()), greedy, responses, 0, None, None)
 }
 
+/// A backtrace may follow the first line.
+fn failure(cause: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("mistral.rs failed: {}", format!("{cause:#}").lines().next().unwrap_or_default())
+}
+
 fn next_logits(responses: &mut Receiver<Response>) -> Result<Tensor> {
     match responses.blocking_recv().context(STOPPED)? {
         Response::Raw { logits_chunks, .. } => Ok(Tensor::cat(&logits_chunks, 0)?),
-        Response::InternalError(cause) | Response::ValidationError(cause) => bail!("mistral.rs failed: {cause}"),
-        Response::ModelError(cause, _) | Response::CompletionModelError(cause, _) => {
-            bail!("mistral.rs failed: {cause}")
-        }
+        Response::InternalError(cause) | Response::ValidationError(cause) => Err(failure(cause)),
+        Response::ModelError(cause, _) | Response::CompletionModelError(cause, _) => Err(failure(cause)),
         _ => bail!("mistral.rs ended an answer early"),
     }
 }

@@ -7,8 +7,11 @@ use crate::model::Chunk;
 
 /// About how many tokens of a prompt mistral.rs reads in the time of one step of decoding.
 const TOKENS_PER_STEP: usize = 8;
+/// Scoring in one pass makes logits for every token. Past this many values, tokens are fed one at a time instead.
+const MOST_LOGITS: usize = 1 << 28;
 
 pub struct Lane {
+    vocabulary: usize,
     tokens: Vec<u32>,
     /// A sequence that waits for its next token, and how many it has read.
     waiting: Option<(Sequence, usize)>,
@@ -16,8 +19,10 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(engine: Engine) -> Self {
-        Self { tokens: Vec::new(), waiting: None, engine }
+    /// It reads one token, since mistral.rs loads a checkpoint that lacks tensors and fails only when it runs.
+    pub fn new(engine: Engine, vocabulary: usize) -> Result<Self> {
+        engine.score(&[0], 1)?;
+        Ok(Self { vocabulary, tokens: Vec::new(), waiting: None, engine })
     }
 
     pub fn clear(&mut self) {
@@ -36,7 +41,7 @@ impl Lane {
         if outputs == 0 {
             return Ok(Vec::new());
         }
-        if outputs > 1 && outputs * TOKENS_PER_STEP >= all {
+        if outputs > 1 && outputs * TOKENS_PER_STEP >= all && all * self.vocabulary <= MOST_LOGITS {
             self.waiting = None;
             return self.engine.score(&self.tokens, outputs);
         }

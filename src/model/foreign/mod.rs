@@ -6,9 +6,10 @@ mod config;
 #[cfg_attr(not(feature = "mistralrs"), path = "no_engine.rs")]
 mod engine;
 mod lane;
-mod merge;
+mod overlay;
 
 use std::path::Path;
+use std::thread::ScopedJoinHandle;
 
 use anyhow::{Result, anyhow};
 pub use config::ForeignConfig;
@@ -30,13 +31,19 @@ impl ForeignModel {
         placement: &Placement,
         copies: &[Vec<&FactorsByModule>],
     ) -> Result<Self> {
-        let load = |adapters: &Vec<&FactorsByModule>| {
+        let load = |adapters: &[&FactorsByModule]| {
             let scratch = tempfile::tempdir()?;
-            let files = merge::weight_files(folder, adapters, placement.dtype, scratch.path())?;
-            engine::Engine::load(config.json(), files, placement, scratch.path()).map(Lane::new)
+            let files = overlay::weight_files(folder, adapters, placement, scratch.path())?;
+            Lane::new(engine::Engine::load(config.json(), files, placement, scratch.path())?, config.outline.vocabulary)
         };
+        // A thread each, in turn: its loader keeps settings in thread-locals, and panics on some faults of a checkpoint.
+        let load = |adapters: &Vec<_>| std::thread::scope(|scope| finish(scope.spawn(|| load(adapters))));
         Ok(Self { lanes: copies.iter().map(load).collect::<Result<_>>()? })
     }
+}
+
+fn finish<T>(thread: ScopedJoinHandle<Result<T>>) -> Result<T> {
+    thread.join().map_err(|_| anyhow!("mistral.rs panicked"))?
 }
 
 impl LanguageModel for ForeignModel {
@@ -53,8 +60,6 @@ impl LanguageModel for ForeignModel {
                 scope.spawn(move || lane.expect("each stream of one request has a lane").read(chunk))
             };
             let reading: Vec<_> = chunks.iter().map(start).collect();
-            let finish =
-                |thread: std::thread::ScopedJoinHandle<_>| thread.join().map_err(|_| anyhow!("a pass panicked"))?;
             reading.into_iter().map(finish).collect::<Result<_>>()
         });
         Ok(Box::new(Rows(rows?)))

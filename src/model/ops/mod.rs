@@ -181,18 +181,14 @@ mod tests {
                     centered,
                 })
             };
+            let weight = made(9 * WIDTH, 4)?.reshape((9, WIDTH))?.to_dtype(dtype)?;
             let input = x.to_dtype(dtype)?;
             let y = match which {
                 0 | 1 => norm(which == 0)?.apply(&input),
                 2..5 => [Activation::SwiGlu, Activation::GeGlu, Activation::Gelu][which - 2].apply(&input),
                 5 => Rotate { heads, turns: Rope::new(100.0, heads.size).turns(3..10, device)? }.apply(&input),
                 6 => attend_within(&input, 5, heads, Reach { back: 2, ahead: 1 }),
-                _ => Dense {
-                    weight: made(9 * WIDTH, 4)?.reshape((9, WIDTH))?.to_dtype(dtype)?,
-                    bias: None,
-                    gives_f32: true,
-                }
-                .apply(&input),
+                _ => Dense { weight, bias: None, gives_f32: true }.apply(&input),
             }?;
             let y = y.to_dtype(DType::F32)?.flatten_all()?;
             let slopes = (&y * made(y.elem_count(), 6)?)?.sum_all()?.backward()?;

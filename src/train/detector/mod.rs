@@ -90,7 +90,10 @@ impl Trainer<'_> {
         for example in examples {
             let tokens: Vec<_> = example.tokens.iter().map(|(range, _)| range.clone()).zip(scores.by_ref()).collect();
             words.extend(
-                example.words.iter().map(|(word, is_bad)| (worst_within(word, &tokens, Clone::clone), *is_bad)),
+                example
+                    .words
+                    .iter()
+                    .map(|(word, is_bad)| (worst_within(word, &tokens, Clone::clone).unwrap_or_default(), *is_bad)),
             );
         }
         Ok(best_threshold(&words))

@@ -18,6 +18,10 @@ pub fn icd(arguments: &[&str]) -> Command {
         // So that a GPU meets the tolerances that the CPU does.
         .env("ICD_DTYPE", "f32")
         .env_remove("RUST_LOG");
+    if test_device() != "cpu" {
+        // Servers run side by side, and each would take nearly all of the card.
+        command.env("ICD_KV_CACHE_MB", "256");
+    }
     command
 }
 

@@ -60,6 +60,9 @@ pub fn script(model: &str, text: &str) -> impl FnMut(&[Chunk]) -> anyhow::Result
     move |chunks| Ok(chunks.iter().any(|chunk| chunk.outputs > 0).then(|| tokens.next().unwrap()))
 }
 
+/// A hook gives one token a pass.
+const ONE_TOKEN_A_STEP: [&str; 2] = ["--draft-tokens", "0"];
+
 pub struct Rig {
     client: Client,
     stop: Arc<Notify>,
@@ -74,7 +77,12 @@ impl Rig {
     ) -> Self {
         let model = fixture(model);
         let flags = Flags::parse_from(
-            [&["icd", "--port", "0", "--threads", "1", "--device", "cpu", "--model", path(&model)], flags].concat(),
+            [
+                &["icd", "--port", "0", "--threads", "1", "--device", "cpu", "--model", path(&model)],
+                &ONE_TOKEN_A_STEP[..],
+                flags,
+            ]
+            .concat(),
         );
         let mut loaded = icd::service::load(&flags.model).unwrap();
         loaded.models.original = Box::new(Hooked { model: loaded.models.original, hook: Box::new(hook) });
