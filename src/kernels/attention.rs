@@ -11,7 +11,7 @@ use half::f16;
 use memmap2::{MmapMut, MmapOptions};
 
 use super::pool::{self, Disjoint};
-use super::{Element, Isa, LANES, TILE_ROWS, even_runs, vector, with_rows};
+use super::{Element, Isa, LANES, TILE_ROWS, even_runs, memory, vector, with_rows};
 
 pub const BLOCK_TOKENS: usize = LANES;
 /// Queries that cross a head's keys together, so that long contexts are read from cache.
@@ -204,6 +204,12 @@ impl KvStore {
             copy.copy_from_slice(&rows[(span.rows.start + silent + token) * width + head * size..][..size]);
         }
         for (index, &block) in blocks.iter().enumerate() {
+            // A lone token's queries do too little with a page to hide the wait for the next.
+            if span.queries <= TILE_ROWS
+                && let Some(&next) = blocks.get(index + 1)
+            {
+                memory::prefetch(page(next));
+            }
             for tile in even_runs(count, TILE_ROWS) {
                 with_rows!(tile.len(), R => {
                     let keys = [&page(block)[..size]].into_iter();

@@ -48,15 +48,15 @@ pub fn float_tile<'a, const R: usize, E: Element>(
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+pub fn quantized_tile<'a, const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
     x: &[i16],
     group_sums: &[f32],
-    panel: &[Block<L, SCALES, OFFSETS>],
+    panel: impl ExactSizeIterator<Item = &'a Block<L, SCALES, OFFSETS>>,
 ) -> [Lanes; R] {
-    let stride = panel.len() * GROUP;
+    let (groups, stride) = (panel.len(), panel.len() * GROUP);
     assert!(R * stride <= x.len());
     let mut totals = [[_mm256_setzero_ps(); 2]; R];
-    for (group, block) in panel.iter().enumerate() {
+    for (group, block) in (0..groups).zip(panel) {
         let mut sums = [[_mm256_setzero_si256(); 2]; R];
         // Unrolled by hand, so that every address is a register plus a constant.
         macro_rules! add_pairs {
@@ -85,7 +85,7 @@ pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFS
         prefetch_ahead_of(&block.scales);
         add_scaled(&mut totals, &block.scales[SCALES - 1], |row, side| _mm256_cvtepi32_ps(sums[row][side]));
         for offsets in &block.offsets {
-            add_scaled(&mut totals, offsets, |row, _| _mm256_set1_ps(group_sums[row * panel.len() + group]));
+            add_scaled(&mut totals, offsets, |row, _| _mm256_set1_ps(group_sums[row * groups + group]));
         }
     }
     bytemuck::cast(totals)

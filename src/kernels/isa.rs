@@ -62,11 +62,11 @@ impl Isa {
 
     /// Multiplies `R` consecutive rows of quantized activations by a quantized panel.
     #[inline(always)]
-    pub(super) fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+    pub(super) fn quantized_tile<'a, const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
         self,
         x: &[i16],
         group_sums: &[f32],
-        panel: &[Block<L, SCALES, OFFSETS>],
+        panel: impl ExactSizeIterator<Item = &'a Block<L, SCALES, OFFSETS>>,
     ) -> [Lanes; R] {
         dispatch!(self, quantized_tile(x, group_sums, panel))
     }

@@ -2,11 +2,14 @@
 //!
 //! A matrix is a run of panels, each holding [`LANES`] output columns in the order that a tile reads them. A product
 //! streams every panel from memory once, and all rows of the batch use it while it is in cache.
+//!
+//! Panels are cut into pieces, which are dealt in turn to [`PLANES`] regions of memory.
 
 use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::memory::WeightBuffer;
@@ -14,6 +17,8 @@ use super::pool::{self, Disjoint};
 use super::quantized::{Activations, Block, Bytes, GROUP, Group, Nibbles};
 use super::{Element, Isa, LANES, Lanes, TILE_ROWS, even_runs, with_rows};
 
+/// A core reads four runs of memory at once about a quarter faster than it reads one. Eight are slower again.
+const PLANES: usize = 4;
 /// Rows that cross a task's panels together, few enough to stay in the L2 cache.
 const ROWS_PER_PASS: usize = 60;
 /// Products with fewer multiplications than this stay on one thread.
@@ -83,14 +88,42 @@ impl Format {
     pub const Q4: Self = Self::Quantized(Quantized::Q4);
     pub const Q8: Self = Self::Quantized(Quantized::Q8);
 
-    #[inline(always)]
+    /// Of up to [`GROUP`] inputs of a panel.
+    fn piece_bytes(self, inputs: usize) -> usize {
+        by_format!(self, E => inputs.min(GROUP) * size_of::<[E; LANES]>(), B => size_of::<B>())
+    }
+
     pub fn panel_bytes(self, inputs: usize) -> usize {
-        by_format!(self, E => inputs * size_of::<[E; LANES]>(), B => inputs.div_ceil(GROUP) * size_of::<B>())
+        inputs.div_ceil(GROUP) * self.piece_bytes(inputs)
+    }
+}
+
+/// Where each panel's pieces are.
+#[derive(Clone, Copy)]
+struct Layout {
+    pieces_per_panel: usize,
+    piece_bytes: usize,
+    plane_bytes: usize,
+}
+
+impl Layout {
+    fn new(format: Format, outputs: usize, inputs: usize) -> Self {
+        let (pieces_per_panel, piece_bytes) = (inputs.div_ceil(GROUP), format.piece_bytes(inputs));
+        let plane_bytes = (outputs.div_ceil(LANES) * pieces_per_panel).div_ceil(PLANES) * piece_bytes;
+        Self { pieces_per_panel, piece_bytes, plane_bytes }
+    }
+
+    /// The first byte of each.
+    #[inline(always)]
+    fn pieces(self, panel: usize) -> impl ExactSizeIterator<Item = usize> {
+        let pieces = panel * self.pieces_per_panel..(panel + 1) * self.pieces_per_panel;
+        pieces.map(move |piece| piece % PLANES * self.plane_bytes + piece / PLANES * self.piece_bytes)
     }
 }
 
 pub struct Matrix {
     panels: WeightBuffer,
+    layout: Layout,
     /// For each panel, unless all are zero.
     bias: Vec<Lanes>,
     format: Format,
@@ -124,17 +157,24 @@ impl Matrix {
         (outputs, inputs): (usize, usize),
         read: impl Fn(usize, &mut [f32], &mut [Group]) -> bool + Sync,
     ) -> io::Result<Self> {
-        let (isa, panel_bytes) = (Isa::best(), format.panel_bytes(inputs));
-        let mut panels = WeightBuffer::zeroed(outputs.div_ceil(LANES) * panel_bytes)?;
-        pool::for_each_row(panels.as_mut_slice::<u8>(), panel_bytes, |index, panel| {
+        let (isa, layout) = (Isa::best(), Layout::new(format, outputs, inputs));
+        let mut panels = WeightBuffer::zeroed(PLANES * layout.plane_bytes)?;
+        let out = Disjoint::new(panels.as_mut_slice::<u8>());
+        pool::for_each(outputs.div_ceil(LANES), |index| {
+            let mut aligned = vec![0u32; format.panel_bytes(inputs) / size_of::<u32>()];
+            let panel = bytemuck::cast_slice_mut(&mut aligned);
             let mut weights = vec![0.0; inputs.next_multiple_of(GROUP)];
             let mut groups = vec![Group::default(); inputs.div_ceil(GROUP)];
             for lane in 0..LANES.min(outputs - index * LANES) {
                 let has_groups = read(index * LANES + lane, &mut weights[..inputs], &mut groups);
                 set_column(isa, format, (panel, lane), (!has_groups).then_some(&weights), &mut groups);
             }
+            for (start, piece) in layout.pieces(index).zip(panel.chunks(layout.piece_bytes)) {
+                // SAFETY: each piece belongs to one panel.
+                unsafe { out.slice(start..start + piece.len()) }.copy_from_slice(piece);
+            }
         });
-        Ok(Self { panels, bias: Vec::new(), format, outputs, inputs, isa })
+        Ok(Self { panels, layout, bias: Vec::new(), format, outputs, inputs, isa })
     }
 
     /// Makes every product add `bias` to its outputs.
@@ -158,18 +198,28 @@ impl Matrix {
         self.panels.as_slice::<u8>().len()
     }
 
+    /// A quantized panel.
     #[inline(always)]
-    fn panel<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
-        let bytes = self.format.panel_bytes(self.inputs);
-        bytemuck::cast_slice(&self.panels.as_slice::<u8>()[index * bytes..][..bytes])
+    fn blocks<B: Pod>(&self, panel: usize) -> impl ExactSizeIterator<Item = &B> {
+        let bytes = self.panels.as_slice::<u8>();
+        self.layout.pieces(panel).map(|start| bytemuck::from_bytes(&bytes[start..][..size_of::<B>()]))
+    }
+
+    /// A panel of floats.
+    #[inline(always)]
+    fn pieces<E: Element>(&self, panel: usize) -> impl Iterator<Item = &[[E; LANES]]> {
+        let (bytes, firsts) = (self.panels.as_slice::<u8>(), (0..self.inputs).step_by(GROUP));
+        self.layout.pieces(panel).zip(firsts).map(|(start, first)| {
+            bytemuck::cast_slice(&bytes[start..][..(self.inputs - first).min(GROUP) * size_of::<[E; LANES]>()])
+        })
     }
 
     /// Unpacks the weights of one output. For an embedding table, that is a token's vector.
     pub fn read(&self, output: usize, weights: &mut [f32]) {
         let (index, lane) = (output / LANES, output % LANES);
         by_format!(self.format,
-            E => weights.iter_mut().zip(self.panel::<[E; LANES]>(index)).for_each(|(w, row)| *w = row[lane].widen()),
-            B => for (weights, block) in weights.chunks_mut(GROUP).zip(self.panel::<B>(index)) {
+            E => weights.iter_mut().zip(self.pieces::<E>(index).flatten()).for_each(|(w, row)| *w = row[lane].widen()),
+            B => for (weights, block) in weights.chunks_mut(GROUP).zip(self.blocks::<B>(index)) {
                 weights.iter_mut().zip(block.column(lane).weights()).for_each(|(weight, value)| *weight = value);
             }
         );
@@ -270,7 +320,7 @@ impl Matrix {
     fn tile<const R: usize>(&self, input: &Input, first: usize, panel: usize) -> [Lanes; R] {
         match input {
             Input::Float(x) => by_format!(self.format,
-                E => self.isa.float_tile::<R, E>(&x[first * self.inputs..], self.inputs, [self.panel(panel)].into_iter()),
+                E => self.isa.float_tile::<R, E>(&x[first * self.inputs..], self.inputs, self.pieces(panel)),
                 B => unreachable!("quantized weights take quantized input")
             ),
             Input::Quantized(x) => {
@@ -278,7 +328,7 @@ impl Matrix {
                     (&x.levels[first * x.stride..], x.sums.get(first * x.stride / GROUP..).unwrap_or_default());
                 let mut tile: [Lanes; R] = by_format!(self.format,
                     E => unreachable!("float weights take float input"),
-                    B => self.isa.quantized_tile(levels, sums, self.panel::<B>(panel))
+                    B => self.isa.quantized_tile(levels, sums, self.blocks::<B>(panel))
                 );
                 for (lanes, scale) in tile.iter_mut().zip(&x.scales[first..]) {
                     lanes.iter_mut().for_each(|value| *value *= scale);

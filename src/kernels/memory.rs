@@ -55,3 +55,16 @@ impl WeightBuffer {
         bytemuck::cast_slice_mut(bytes)
     }
 }
+
+/// Asks for `values` ahead of their use, where the processor could not foresee it.
+#[inline(always)]
+pub(super) fn prefetch<T: Pod>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytemuck::cast_slice::<_, u8>(values).chunks(CACHE_LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = values;
+}

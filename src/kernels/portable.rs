@@ -25,10 +25,10 @@ pub fn float_tile<'a, const R: usize, E: Element>(
     sums
 }
 
-pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
+pub fn quantized_tile<'a, const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
     x: &[i16],
     group_sums: &[f32],
-    panel: &[Block<L, SCALES, OFFSETS>],
+    panel: impl ExactSizeIterator<Item = &'a Block<L, SCALES, OFFSETS>>,
 ) -> [Lanes; R] {
     let mut totals = [[0.0; LANES]; R];
     let add_scaled = |totals: &mut Lanes, scales: &[half::f16; LANES], sums: Lanes| {
@@ -36,9 +36,10 @@ pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFS
         Element::widen_all(scales, &mut widened);
         (0..LANES).for_each(|lane| totals[lane] += sums[lane] * widened[lane]);
     };
-    for (group, block) in panel.iter().enumerate() {
+    let groups = panel.len();
+    for (group, block) in panel.enumerate() {
         for (row, totals) in totals.iter_mut().enumerate() {
-            let inputs = x[(row * panel.len() + group) * GROUP..][..GROUP].as_chunks::<2>().0;
+            let inputs = x[(row * groups + group) * GROUP..][..GROUP].as_chunks::<2>().0;
             for (part, scales) in block.scales.iter().enumerate() {
                 let mut sums = [0i32; LANES];
                 for (pair, input) in inputs.iter().enumerate().skip(part * PAIRS / SCALES).take(PAIRS / SCALES) {
@@ -50,7 +51,7 @@ pub fn quantized_tile<const R: usize, L: Levels, const SCALES: usize, const OFFS
                 add_scaled(totals, scales, sums.map(|sum| sum as f32));
             }
             for offsets in &block.offsets {
-                add_scaled(totals, offsets, [group_sums[row * panel.len() + group]; LANES]);
+                add_scaled(totals, offsets, [group_sums[row * groups + group]; LANES]);
             }
         }
     }
