@@ -91,7 +91,7 @@ pub fn launch(device: &Device, kernel: &str, (blocks, threads): ([usize; 2], usi
         sharedMemBytes: 0,
         hStream: gpu.cuda_stream().cu_stream(),
         attrs: &mut start_early,
-        numAttrs: (built_for() >= HOPPER && std::env::var_os("X_NOPDL").is_none()).into(),
+        numAttrs: (built_for() >= HOPPER).into(),
     };
     // SAFETY: callers pass what the kernel declares, and the driver reads from each word the size of its parameter.
     // Every kernel calls `await_inputs`.

@@ -17,8 +17,8 @@ __device__ uint4 load_once(const void *address) {
 template <unsigned TILES, unsigned DEPTH, typename T, typename Out>
 __device__ void product(Out *out, const T *x, const T *weight, const Out *bias, const Out *base, unsigned rows,
                         unsigned inputs, unsigned outputs) {
-    constexpr unsigned COLUMNS = 8 * TILES;
-    __shared__ float of_warp[16][16][COLUMNS];
+    constexpr unsigned COLUMNS = 8 * TILES, MOST_WARPS = 8;
+    __shared__ float of_warp[MOST_WARPS][16][COLUMNS];
     const unsigned warp = threadIdx.x / 32, first = blockIdx.x * COLUMNS;
     float sums[TILES][4] = {};
     uint4 weights[TILES][DEPTH];

@@ -44,7 +44,7 @@ impl Product<'_> {
     fn is_thin(&self) -> Result<bool> {
         let (rows, inputs) = self.x.dims2()?;
         let suits = rows <= MOST_ROWS && inputs.is_multiple_of(RUN) && has_tensor_cores_for(self.x.dtype());
-        Ok(suits && !self.weight.track_op() && std::env::var_os("X_NOTHIN").is_none())
+        Ok(suits && !self.weight.track_op())
     }
 
     fn write(&self, out: Tensor, base: Option<&Tensor>) -> Result<Tensor> {

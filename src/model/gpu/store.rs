@@ -154,7 +154,7 @@ impl Route {
                 let length = |row: usize| reach.visible(span.start + row - span.rows.start, span.end()).end as u32;
                 queries.extend(span.query_rows().map(|row| (row as u32, length(row), blocks)));
                 Way::Paged
-            } else if Prefill::takes(heads, rows.dtype()) && std::env::var_os("X_NOFLASH").is_none() {
+            } else if Prefill::takes(heads, rows.dtype()) {
                 long.push((span, &blocks[..]));
                 Way::Prefill
             } else {
