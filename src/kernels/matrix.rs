@@ -326,14 +326,12 @@ impl Matrix {
             Input::Quantized(x) => {
                 let (levels, sums) =
                     (&x.levels[first * x.stride..], x.sums.get(first * x.stride / GROUP..).unwrap_or_default());
-                let mut tile: [Lanes; R] = by_format!(self.format,
+                let tile: [Lanes; R] = by_format!(self.format,
                     E => unreachable!("float weights take float input"),
                     B => self.isa.quantized_tile(levels, sums, self.blocks::<B>(panel))
                 );
-                for (lanes, scale) in tile.iter_mut().zip(&x.scales[first..]) {
-                    lanes.iter_mut().for_each(|value| *value *= scale);
-                }
-                tile
+                let scales = &x.scales[first..][..R];
+                std::array::from_fn(|row| tile[row].map(|value| value * scales[row]))
             }
         }
     }
