@@ -93,6 +93,7 @@ mod served {
             ("rope_scaling", json!({"rope_type": "yarn", "factor": 4}), "`rope_scaling` is not implemented"),
             ("architectures", json!(["MambaForCausalLM"]), "has the architecture `MambaForCausalLM`"),
             ("quantization_config", json!({"quant_method": "awq"}), "`quantization_config` is not implemented"),
+            ("model_type", json!("phimoe"), "the wrong experts"),
             ("hidden_size", json!(48), "shape mismatch"),
             ("num_local_experts", json!(5), "cannot load the model"),
         ] {

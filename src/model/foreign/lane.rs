@@ -19,9 +19,9 @@ pub struct Lane {
 }
 
 impl Lane {
-    /// It reads one token, since mistral.rs loads a checkpoint that lacks tensors and fails only when it runs.
+    /// It reads a prompt, since mistral.rs loads a checkpoint that lacks tensors and fails only when it runs.
     pub fn new(engine: Engine, vocabulary: usize) -> Result<Self> {
-        engine.score(&[0], 1)?;
+        engine.score(&[0, 0], 1)?;
         Ok(Self { vocabulary, tokens: Vec::new(), waiting: None, engine })
     }
 

@@ -5,6 +5,7 @@
 mod config;
 #[cfg_attr(not(feature = "mistralrs"), path = "no_engine.rs")]
 mod engine;
+mod faults;
 mod lane;
 mod overlay;
 
@@ -33,8 +34,8 @@ impl ForeignModel {
     ) -> Result<Self> {
         let load = |adapters: &[&FactorsByModule]| {
             let scratch = tempfile::tempdir()?;
-            let files = overlay::weight_files(folder, adapters, placement, scratch.path())?;
-            Lane::new(engine::Engine::load(config.json(), files, placement, scratch.path())?, config.outline.vocabulary)
+            let files = overlay::weight_files(folder, adapters, config.repair, placement, scratch.path())?;
+            Lane::new(engine::Engine::load(&config.json, files, placement, scratch.path())?, config.outline.vocabulary)
         };
         // A thread each, in turn: its loader keeps settings in thread-locals, and panics on some faults of a checkpoint.
         let load = |adapters: &Vec<_>| std::thread::scope(|scope| finish(scope.spawn(|| load(adapters))));

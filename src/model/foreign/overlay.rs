@@ -1,11 +1,11 @@
 //! Tensors that mistral.rs needs in another form than the checkpoint's, in files that it reads after those.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
+use super::faults::Repair;
 use crate::model::adapter::{Factors, FactorsByModule};
 use crate::model::weights::Weights;
 use crate::model::{Placement, hub};
@@ -14,6 +14,7 @@ use crate::model::{Placement, hub};
 pub fn weight_files(
     folder: &Path,
     adapters: &[&FactorsByModule],
+    repair: Option<Repair>,
     placement: &Placement,
     scratch: &Path,
 ) -> Result<Vec<PathBuf>> {
@@ -25,22 +26,27 @@ pub fn weight_files(
         let saved = tensor.save_safetensors(&name, &files[files.len() - 1]);
         saved.with_context(|| format!("cannot write to {}; free some space, or set TMPDIR", scratch.display()))
     };
-    let adapted: BTreeSet<_> = adapters.iter().flat_map(|adapter| adapter.keys()).collect();
-    let matrix = |module: &str| {
-        let mut matrix = weights.raw(&format!("{module}.weight"), &Device::Cpu)?;
-        for Factors { down, up, scale } in adapters.iter().filter_map(|adapter| adapter.get(module)) {
-            matrix = (matrix.to_dtype(DType::F32)? + (up * *scale)?.matmul(down)?)?.to_dtype(placement.dtype)?;
-        }
-        anyhow::Ok(matrix)
+    let updates = |name: &str| -> Vec<&Factors> {
+        adapters.iter().filter_map(|adapter| adapter.get(name.strip_suffix(".weight")?)).collect()
     };
-    adapted.iter().try_for_each(|module| add(format!("{module}.weight"), matrix(module)?))?;
+    let repair_of = |name: &str| repair.and_then(|repair| Some((repair, repair.dimension(name)?)));
+    let changed = |name: &str| {
+        let mut tensor = weights.raw(name, &Device::Cpu)?;
+        for Factors { down, up, scale } in updates(name) {
+            tensor = (tensor.to_dtype(DType::F32)? + (up * *scale)?.matmul(down)?)?.to_dtype(placement.dtype)?;
+        }
+        anyhow::Ok(repair_of(name).map_or(Ok(tensor.clone()), |(repair, dimension)| repair.apply(&tensor, dimension))?)
+    };
+    for name in weights.names().filter(|name| !updates(name).is_empty() || repair_of(name).is_some()) {
+        add(name.into(), changed(name)?)?;
+    }
 
     // On the CPU it takes a layer's experts only as `[experts, inputs, outputs]`, and the hub has a matrix for each.
     let layers = weights.names().filter_map(|name| name.strip_suffix(".0.gate_proj.weight"));
     for experts in layers.filter(|_| !placement.is_gpu()) {
         let stacked = |projections: &[&str]| {
             let fused = |expert: usize| {
-                let parts = projections.iter().map(|name| matrix(&format!("{experts}.{expert}.{name}_proj")));
+                let parts = projections.iter().map(|name| changed(&format!("{experts}.{expert}.{name}_proj.weight")));
                 anyhow::Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.t()?)
             };
             let all = (0..).take_while(|expert| weights.contains(&format!("{experts}.{expert}.gate_proj.weight")));

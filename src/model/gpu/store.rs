@@ -227,7 +227,7 @@ mod tests {
                     results.push(store.attend(&fused, &spans, reach)?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?);
                 }
                 let gap = (&results[0] - &results[1])?.sqr()?.mean(1)?.sqrt()?.to_vec1::<f32>()?;
-                let gap = gap.into_iter().max_by(f32::total_cmp).unwrap().abs();
+                let gap = gap.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap();
                 assert!(gap < if dtype == DType::F32 { 1e-5 } else { 4e-3 }, "{gap} in {dtype:?} at {step:?}");
             }
         }
