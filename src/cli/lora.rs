@@ -159,7 +159,7 @@ impl Lora {
         let place = checkpoint.placement.describe()?;
         tracing::info!("training {} of {all} layers on {} rows, on {place}", recipe.layers, dataset.count());
         let mut trainer =
-            Trainer::new(checkpoint.decoder(settings.adapter.as_deref())?, dataset, recipe.clone(), &self.out)?;
+            Trainer::new(checkpoint.into_decoder(settings.adapter.as_deref())?, dataset, recipe.clone(), &self.out)?;
         train(&mut trainer, recipe.schedule, &resumable, |_, _| Ok(None))?;
         peft::write(&self.out, &settings.model, &trainer.factors())?;
         std::fs::remove_file(resumable).ok();

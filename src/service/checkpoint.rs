@@ -169,7 +169,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The decoder alone, for training.
-    pub fn decoder(&self, adapter: Option<&str>) -> Result<Decoder> {
+    pub fn into_decoder(self, adapter: Option<&str>) -> Result<Decoder> {
         let Config::Native(config) = &self.config else { bail!("mistral.rs cannot train `{}`", self.name) };
         let role = Role { adapter: self.factors(adapter)?, weak_adapter: None, streams: 1 };
         memory::require_room(&[self.need(&role)])?;
