@@ -43,7 +43,8 @@ def summary(values: list[float] | None) -> str:
         return ""
     median = statistics.median(values)
     digits = 2 if median < 10 else 1
-    return f"{median:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    return f"{median:.{digits}f}" + (spread if len(values) > 1 else "")
 
 
 def print_table(ours: Samples, theirs: Samples, peer: str) -> None:
