@@ -3,6 +3,7 @@
 //! A block's keys are stored as a weight panel with one column a token, and its values as panels with one column a
 //! channel. Both products of attention therefore run on the tile that multiplies float weights.
 
+use std::array::from_fn;
 use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
@@ -10,12 +11,18 @@ use std::ops::Range;
 use half::f16;
 use memmap2::{MmapMut, MmapOptions};
 
+use super::isa::with_registers;
 use super::pool::{self, Disjoint};
-use super::{Element, Isa, LANES, TILE_ROWS, even_runs, memory, vector, with_rows};
+use super::tile::{self, Piece, Registers};
+use super::{Element, Isa, LANES, even_runs, memory, vector, with_rows};
 
 pub const BLOCK_TOKENS: usize = LANES;
 /// Queries that cross a head's keys together, so that long contexts are read from cache.
-const QUERIES_PER_TASK: usize = 4 * TILE_ROWS;
+const QUERIES_PER_TASK: usize = 24;
+/// So few queries do too little with a page to hide the wait for the next.
+const FEW_TOKENS: usize = 6;
+/// Within a page, in bytes.
+const AHEAD: usize = 1024;
 const MAX_HEAD_SIZE: usize = 512;
 
 /// A row of fused projections holds `queries` heads, then `key_values` heads of keys, then as many of values.
@@ -143,9 +150,11 @@ impl KvStore {
         let out = Disjoint::new(&mut attended);
         thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
         pool::for_each(tasks.len(), |task| {
-            SCRATCH.with_borrow_mut(|scratch| match self.precision {
-                Precision::F16 => self.run::<f16>(&tasks[task], rows, reach, scratch, &out),
-                Precision::F32 => self.run::<f32>(&tasks[task], rows, reach, scratch, &out),
+            SCRATCH.with_borrow_mut(|scratch| {
+                with_registers!(self.isa, V, registers, P => registers.run(#[inline(always)] || match self.precision {
+                    Precision::F16 => self.run::<V, P, f16>(registers, &tasks[task], rows, reach, scratch, &out),
+                    Precision::F32 => self.run::<V, P, f32>(registers, &tasks[task], rows, reach, scratch, &out),
+                }));
             });
         });
         attended
@@ -175,8 +184,10 @@ impl KvStore {
         pool::for_each(heads.key_values, store_head);
     }
 
-    fn run<E: Element>(
+    #[inline(always)]
+    fn run<V: Registers, const P: usize, E: Element>(
         &self,
+        registers: V,
         task: &Task,
         (rows, width): (&[f32], usize),
         reach: Reach,
@@ -203,18 +214,18 @@ impl KvStore {
             let (token, head) = token_and_head(query);
             copy.copy_from_slice(&rows[(span.rows.start + silent + token) * width + head * size..][..size]);
         }
-        for (index, &block) in blocks.iter().enumerate() {
-            // A lone token's queries do too little with a page to hide the wait for the next.
-            if span.queries <= TILE_ROWS
-                && let Some(&next) = blocks.get(index + 1)
-            {
-                memory::prefetch(page(next));
+        for (index, band) in blocks.chunks(P).enumerate() {
+            if span.queries <= FEW_TOKENS {
+                blocks.iter().skip((index + 1) * P).take(P).for_each(|&next| memory::prefetch(page(next)));
             }
-            for tile in even_runs(count, TILE_ROWS) {
-                with_rows!(tile.len(), R => {
-                    let keys = [&page(block)[..size]].into_iter();
-                    for (query, lanes) in tile.clone().zip(self.isa.float_tile::<R, E>(&queries[tile.start * size..], size, keys)) {
-                        scores[query * stride + index * LANES..][..LANES].copy_from_slice(&lanes);
+            // A tile that has room for more pages than are left repeats the last.
+            let keys: [_; P] = from_fn(|at| &page(band[at.min(band.len() - 1)])[..size]);
+            for tile in even_runs(count, V::TILE_ROWS) {
+                let (x, keys) = (&queries[tile.start * size..], [Piece { of_panels: keys, ahead: AHEAD }].into_iter());
+                with_rows!(V, tile.len(), R => {
+                    for (query, sums) in tile.zip(&tile::floats::<V, R, P, E>(registers, x, size, keys)) {
+                        let scores = scores[query * stride..][..stride].as_chunks_mut().0;
+                        scores[index * P..].iter_mut().zip(sums).for_each(|(scores, sums)| *scores = *sums);
                     }
                 });
             }
@@ -228,20 +239,22 @@ impl KvStore {
             totals[query] = vector::exponentiate(scores, (size as f32).sqrt().recip());
         }
 
-        for channel in (0..size).step_by(LANES) {
-            for tile in even_runs(count, TILE_ROWS) {
+        for channel in (0..size).step_by(P * LANES) {
+            let panels: [_; P] = from_fn(|at| size + (channel + at * LANES).min((size - 1) / LANES * LANES));
+            for tile in even_runs(count, V::TILE_ROWS) {
                 // Slots past the sequence's end hold another request's values, and are never read.
-                let values = blocks
-                    .iter()
-                    .enumerate()
-                    .map(|(index, &block)| &page(block)[size + channel..][..LANES.min(end - first - index * LANES)]);
-                with_rows!(tile.len(), R => {
-                    for (query, lanes) in tile.clone().zip(self.isa.float_tile::<R, E>(&scores[tile.start * stride..], stride, values)) {
+                let values = blocks.iter().enumerate().map(|(index, &block)| {
+                    let (page, len) = (page(block), LANES.min(end - first - index * LANES));
+                    Piece { of_panels: from_fn(|at| &page[panels[at]..][..len]), ahead: AHEAD }
+                });
+                let x = &scores[tile.start * stride..];
+                with_rows!(V, tile.len(), R => {
+                    for (query, sums) in tile.zip(&tile::floats::<V, R, P, E>(registers, x, stride, values)) {
                         let (token, head) = token_and_head(query);
                         let start = ((task.first_out_row + token) * heads.queries + head) * size;
                         // SAFETY: one task has this head of this token.
-                        let out = unsafe { out.slice(start + channel..start + size.min(channel + LANES)) };
-                        out.iter_mut().zip(lanes).for_each(|(out, sum)| *out = sum / totals[query]);
+                        let out = unsafe { out.slice(start + channel..start + size.min(channel + P * LANES)) };
+                        out.iter_mut().zip(sums.as_flattened()).for_each(|(out, sum)| *out = sum / totals[query]);
                     }
                 });
             }
@@ -280,31 +293,31 @@ mod tests {
     }
 
     proptest! {
-           #![proptest_config(crate::seeded_cases(48))]
+        #![proptest_config(crate::seeded_cases(48))]
 
-           #[test]
-           fn attention_matches_a_scalar_twin_in_any_chunks(
-               (key_values, group, size) in (1..3usize, 1..8usize, prop::sample::select(vec![8, 16, 40, 64])),
-               (tokens, chunk, back) in (1..64usize, 1..20usize, 0..80usize),
-               ahead in prop::sample::select(vec![0, 0, 5, 100]),
-               precision in prop::sample::select(vec![Precision::F16, Precision::F32]),
-               isa in prop::sample::select(vec![Isa::best(), Isa::PORTABLE]),
-           ) {
-               let (heads, reach) = (Heads { queries: key_values * group, key_values, size }, Reach { back, ahead });
-               let fused = noise(tokens * heads.fused_width(), 4);
-               let mut store = KvStore { isa, ..KvStore::new(heads, 2, 5, precision).unwrap() };
-               let mut attend = |rows: Range<usize>, layer| {
-                   let span = Span { start: rows.start, queries: rows.len(), rows, layer, blocks: &[3, 0, 4, 1] };
-                   store.write(&fused, std::slice::from_ref(&span));
-    store.attend((&fused, heads.fused_width()), &[span], reach)
-               };
-               let whole = attend(0..tokens, 0);
-               let expected = scalar_attention(&fused, heads, reach);
-               prop_assert!(whole.len() == expected.len() && whole.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-3));
-               if ahead == 0 {
-                   let chunks = (0..tokens).step_by(chunk).flat_map(|start| attend(start..tokens.min(start + chunk), 1));
-                   prop_assert_eq!(chunks.collect::<Vec<_>>(), whole);
-               }
-           }
-       }
+        #[test]
+        fn attention_matches_a_scalar_twin_in_any_chunks(
+            (key_values, group, size) in (1..3usize, 1..8usize, prop::sample::select(vec![8, 16, 40, 64])),
+            (tokens, chunk, back) in (1..64usize, 1..20usize, 0..80usize),
+            ahead in prop::sample::select(vec![0, 0, 5, 100]),
+            precision in prop::sample::select(vec![Precision::F16, Precision::F32]),
+            isa in prop::sample::select(Isa::available().collect::<Vec<_>>()),
+        ) {
+            let (heads, reach) = (Heads { queries: key_values * group, key_values, size }, Reach { back, ahead });
+            let fused = noise(tokens * heads.fused_width(), 4);
+            let mut store = KvStore { isa, ..KvStore::new(heads, 2, 5, precision).unwrap() };
+            let mut attend = |rows: Range<usize>, layer| {
+                let span = Span { start: rows.start, queries: rows.len(), rows, layer, blocks: &[3, 0, 4, 1] };
+                store.write(&fused, std::slice::from_ref(&span));
+                store.attend((&fused, heads.fused_width()), &[span], reach)
+            };
+            let whole = attend(0..tokens, 0);
+            let expected = scalar_attention(&fused, heads, reach);
+            prop_assert!(whole.len() == expected.len() && whole.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-3));
+            if ahead == 0 {
+                let chunks = (0..tokens).step_by(chunk).flat_map(|start| attend(start..tokens.min(start + chunk), 1));
+                prop_assert_eq!(chunks.collect::<Vec<_>>(), whole);
+            }
+        }
+    }
 }

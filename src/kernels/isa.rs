@@ -1,162 +1,74 @@
 //! Run-time choice of instruction set.
 
-use bytemuck::Pod;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use std::sync::LazyLock;
 
+use super::portable::Portable;
+use super::tile::Registers;
 #[cfg(target_arch = "x86_64")]
-use super::avx2;
-use super::quantized::{Block, Levels};
-use super::{LANES, Lanes, portable};
+use super::{avx2::Avx2, avx512::Avx512};
 
-/// An instruction set that this processor has. Holding one is the proof, so callers need no `unsafe`.
+/// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa {
-    avx2: bool,
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable),
 }
 
-/// Calls the AVX2 kernel of this name where the processor has it, else its portable twin.
-macro_rules! dispatch {
-    ($isa:expr, $kernel:ident($($argument:expr),*)) => {{
-        #[cfg(target_arch = "x86_64")]
-        if $isa.avx2 {
-            // SAFETY: only `Isa::best` sets the flag, after asking the processor.
-            return unsafe { avx2::$kernel($($argument),*) };
+/// Evaluates `$body` with the type and the value of the instruction set's [`Registers`], and the constant number of
+/// `$panels` in its tiles.
+macro_rules! with_registers {
+    ($isa:expr, $type:ident, $registers:pat, $panels:ident => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($registers) => with_registers!($type = super::avx512::Avx512, $panels = 2, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($registers) => with_registers!($type = super::avx2::Avx2, $panels = 1, $body),
+            Isa::Portable($registers) => with_registers!($type = super::portable::Portable, $panels = 1, $body),
         }
-        portable::$kernel($($argument),*)
+    };
+    ($name:ident = $type:ty, $panels:ident = $count:literal, $body:expr) => {{
+        type $name = $type;
+        const $panels: usize = $count;
+        $body
     }};
 }
+pub(super) use with_registers;
 
 impl Isa {
-    pub const PORTABLE: Self = Self { avx2: false };
+    /// The fastest first.
+    pub(super) fn available() -> impl Iterator<Item = Self> {
+        let all = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable(Portable)),
+        ];
+        all.into_iter().flatten()
+    }
 
     #[inline]
     pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
-            return Self { avx2: true };
-        }
-        Self::PORTABLE
+        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::available().next().expect("one is portable"));
+        *BEST
     }
 
     pub fn name(self) -> &'static str {
-        if self.avx2 { "avx2" } else { "portable" }
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable(_) => "portable",
+        }
     }
 
-    /// Runs `work` compiled for this instruction set. Mark the closure and what it calls `#[inline(always)]`.
+    /// See [`Registers::run`].
     #[inline(always)]
     pub(super) fn vectorized<T>(self, work: impl FnOnce() -> T) -> T {
-        dispatch!(self, vectorized(work))
-    }
-
-    /// Multiplies `R` rows of `x`, `stride` apart, by a panel that comes in `pieces`.
-    #[inline(always)]
-    pub(super) fn float_tile<'a, const R: usize, E: Element>(
-        self,
-        x: &[f32],
-        stride: usize,
-        pieces: impl Iterator<Item = &'a [[E; LANES]]>,
-    ) -> [Lanes; R] {
-        dispatch!(self, float_tile(x, stride, pieces))
-    }
-
-    /// Multiplies `R` consecutive rows of quantized activations by a quantized panel.
-    #[inline(always)]
-    pub(super) fn quantized_tile<'a, const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
-        self,
-        x: &[i16],
-        group_sums: &[f32],
-        panel: impl ExactSizeIterator<Item = &'a Block<L, SCALES, OFFSETS>>,
-    ) -> [Lanes; R] {
-        dispatch!(self, quantized_tile(x, group_sums, panel))
-    }
-}
-
-/// A float type that weights, keys and values are stored in.
-pub trait Element: Pod + Send + Sync {
-    /// Rounds to the nearest finite value.
-    fn narrow(value: f32) -> Self;
-    fn widen(self) -> f32;
-
-    #[inline(always)]
-    fn narrow_all(values: &[f32], out: &mut [Self]) {
-        out.iter_mut().zip(values).for_each(|(out, &value)| *out = Self::narrow(value));
-    }
-
-    #[inline(always)]
-    fn widen_all(values: &[Self], out: &mut [f32]) {
-        out.iter_mut().zip(values).for_each(|(out, value)| *out = value.widen());
-    }
-
-    /// # Safety
-    /// The processor must have AVX2 and F16C, and eight values must be readable at `from`.
-    #[cfg(target_arch = "x86_64")]
-    unsafe fn load8(from: *const Self) -> std::arch::x86_64::__m256;
-}
-
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::*;
-
-impl Element for f32 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        value
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn load8(from: *const Self) -> __m256 {
-        unsafe { _mm256_loadu_ps(from) }
-    }
-}
-
-impl Element for f16 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32(value.clamp(Self::MIN.to_f32_const(), Self::MAX.to_f32_const()))
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
-
-    fn narrow_all(values: &[f32], out: &mut [Self]) {
-        out.convert_from_f32_slice(values);
-        // The bit pattern just below infinity is the largest finite value.
-        out.iter_mut().for_each(|value| *value = Self::from_bits(value.to_bits() - u16::from(value.is_infinite())));
-    }
-
-    fn widen_all(values: &[Self], out: &mut [f32]) {
-        values.convert_to_f32_slice(out);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn load8(from: *const Self) -> __m256 {
-        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
-    }
-}
-
-impl Element for bf16 {
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
-    }
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn load8(from: *const Self) -> __m256 {
-        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))) }
+        with_registers!(self, _V, registers, _P => registers.run(work))
     }
 }

@@ -1,5 +1,7 @@
 //! Where weights and the KV cache live.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -56,12 +58,22 @@ impl WeightBuffer {
     }
 }
 
+/// Asks for the line that is `distance` bytes past `from`, which need not be ours.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch_line<T>(from: &T, distance: usize) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(from).cast::<i8>().wrapping_add(distance));
+    }
+}
+
 /// Asks for `values` ahead of their use, where the processor could not foresee it.
 #[inline(always)]
 pub(super) fn prefetch<T: Pod>(values: &[T]) {
     #[cfg(target_arch = "x86_64")]
     for line in bytemuck::cast_slice::<_, u8>(values).chunks(CACHE_LINE) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
     }

@@ -8,38 +8,44 @@ pub mod adam;
 pub mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 pub mod cuda;
 pub mod dense;
+mod element;
+mod format;
 mod isa;
+mod layout;
 mod matrix;
 mod memory;
 pub mod pool;
 mod portable;
 mod quantized;
+mod tile;
 pub mod vector;
 
-pub use isa::{Element, Isa};
-pub use matrix::{Format, Matrix, Quantized};
+pub use element::Element;
+pub use format::{Format, Quantized};
+pub use isa::Isa;
+pub use matrix::Matrix;
 pub use memory::map_file;
 pub use quantized::{GROUP, Group};
 
-/// Output columns in a weight panel, and tokens in a KV block: two AVX2 registers of `f32`.
+/// Output columns in a weight panel, and tokens in a KV block: one AVX-512 register of `f32`, or two of AVX2.
 pub const LANES: usize = 16;
 
 /// One row of a tile's results.
 type Lanes = [f32; LANES];
 
-/// The most rows in a tile: twelve accumulators leave four registers for operands.
-const TILE_ROWS: usize = 6;
-
-/// Evaluates `$body` with the run-time row count `$rows` as the constant `$name`, so that tiles unroll.
+/// Evaluates `$body` with the run-time row count `$rows` as the constant `$name`, so that tiles unroll. Only the tiles
+/// that `$registers` has are compiled.
 macro_rules! with_rows {
-    ($rows:expr, $name:ident => $body:expr) => {
-        with_rows!($rows, $name => $body; 1 2 3 4 5 6)
+    ($registers:ty, $rows:expr, $name:ident => $body:expr) => {
+        with_rows!($registers, $rows, $name => $body; 1 2 3 4 5 6 7 8)
     };
-    ($rows:expr, $name:ident => $body:expr; $($count:literal)*) => {
+    ($registers:ty, $rows:expr, $name:ident => $body:expr; $($count:literal)*) => {
         match $rows {
-            $($count => {
+            $($count if const { $count <= <$registers>::TILE_ROWS } => {
                 const $name: usize = $count;
                 $body
             })*

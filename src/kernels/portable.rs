@@ -1,59 +1,68 @@
-//! Register tiles in plain Rust, shaped so that the compiler can vectorise them for any processor.
+//! Sixteen lanes as plain arrays, which the compiler vectorises for any processor.
 
-use super::quantized::{Block, GROUP, Levels, PAIRS};
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::layout::Streaming;
+use super::tile::Registers;
 use super::{Element, LANES, Lanes};
 
-#[inline(always)]
-pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
 
-pub fn float_tile<'a, const R: usize, E: Element>(
-    x: &[f32],
-    stride: usize,
-    pieces: impl Iterator<Item = &'a [[E; LANES]]>,
-) -> [Lanes; R] {
-    let mut sums = [[0.0; LANES]; R];
-    for (k, stored) in pieces.flatten().enumerate() {
-        let mut weights = [0.0; LANES];
-        E::widen_all(stored, &mut weights);
-        for (row, sums) in sums.iter_mut().enumerate() {
-            let input = x[row * stride + k];
-            sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += input * weight);
-        }
+impl Registers for Portable {
+    const TILE_ROWS: usize = 6;
+    const STREAMING: Streaming = Streaming::FOUR_RUNS;
+    type Floats = Lanes;
+    type Integers = [i32; LANES];
+
+    #[inline(never)]
+    fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
     }
-    sums
-}
 
-pub fn quantized_tile<'a, const R: usize, L: Levels, const SCALES: usize, const OFFSETS: usize>(
-    x: &[i16],
-    group_sums: &[f32],
-    panel: impl ExactSizeIterator<Item = &'a Block<L, SCALES, OFFSETS>>,
-) -> [Lanes; R] {
-    let mut totals = [[0.0; LANES]; R];
-    let add_scaled = |totals: &mut Lanes, scales: &[half::f16; LANES], sums: Lanes| {
+    fn widen_f16(self, values: &[f16; LANES]) -> Lanes {
         let mut widened = [0.0; LANES];
-        Element::widen_all(scales, &mut widened);
-        (0..LANES).for_each(|lane| totals[lane] += sums[lane] * widened[lane]);
-    };
-    let groups = panel.len();
-    for (group, block) in panel.enumerate() {
-        for (row, totals) in totals.iter_mut().enumerate() {
-            let inputs = x[(row * groups + group) * GROUP..][..GROUP].as_chunks::<2>().0;
-            for (part, scales) in block.scales.iter().enumerate() {
-                let mut sums = [0i32; LANES];
-                for (pair, input) in inputs.iter().enumerate().skip(part * PAIRS / SCALES).take(PAIRS / SCALES) {
-                    for (lane, sum) in sums.iter_mut().enumerate() {
-                        let weight = block.levels.pair(pair, lane);
-                        *sum += i32::from(input[0]) * i32::from(weight[0]) + i32::from(input[1]) * i32::from(weight[1]);
-                    }
-                }
-                add_scaled(totals, scales, sums.map(|sum| sum as f32));
-            }
-            for offsets in &block.offsets {
-                add_scaled(totals, offsets, [group_sums[row * groups + group]; LANES]);
-            }
-        }
+        Element::widen_all(values, &mut widened);
+        widened
     }
-    totals
+
+    #[inline]
+    fn widen_bf16(self, values: &[bf16; LANES]) -> Lanes {
+        values.map(Element::widen)
+    }
+
+    #[inline]
+    fn widen_bytes(self, pairs: &[[i8; 2]; LANES]) -> Self::Integers {
+        cast(pairs.map(|pair| pair.map(i16::from)))
+    }
+
+    #[inline]
+    fn widen_nibbles(self, pairs: &[[i16; 2]; LANES], skipped: i32) -> Self::Integers {
+        cast(pairs.map(|pair| pair.map(|word| word << skipped >> 12)))
+    }
+
+    #[inline]
+    fn to_floats(self, sums: Self::Integers) -> Lanes {
+        sums.map(|sum| sum as f32)
+    }
+
+    #[inline]
+    fn repeat(self, value: f32) -> Lanes {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn add_product(self, sums: Lanes, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|lane| sums[lane] + a[lane] * b[lane])
+    }
+
+    #[inline]
+    fn add_pair(self, sums: Self::Integers, levels: Self::Integers, inputs: [i16; 2]) -> Self::Integers {
+        let levels: [[i16; 2]; LANES] = cast(levels);
+        let product = |lane: usize, at: usize| i32::from(levels[lane][at]) * i32::from(inputs[at]);
+        from_fn(|lane| sums[lane] + product(lane, 0) + product(lane, 1))
+    }
 }

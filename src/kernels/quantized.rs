@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
+use super::tile::Registers;
 use super::vector::{largest_magnitude, round};
 use super::{Element, Isa, LANES, pool};
 
@@ -65,15 +66,8 @@ pub trait Levels: Pod + Send + Sync {
     fn set_pair(&mut self, pair: usize, lane: usize, levels: [i8; 2]);
 
     /// A pair of every column, as 16-bit integers.
-    ///
-    /// # Safety
-    /// The processor must have AVX2.
-    #[cfg(target_arch = "x86_64")]
-    unsafe fn widen<const PAIR: usize>(&self) -> [__m256i; 2];
+    fn widen<V: Registers>(&self, registers: V, pair: usize) -> V::Integers;
 }
-
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::*;
 
 pub type Bytes = [[[i8; 2]; LANES]; PAIRS];
 /// A word holds the levels of four pairs, so two shifts widen a pair.
@@ -90,11 +84,9 @@ impl Levels for Bytes {
         self[pair][lane] = levels;
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    unsafe fn widen<const PAIR: usize>(&self) -> [__m256i; 2] {
-        let [low, high] = bytemuck::cast(self[PAIR]);
-        unsafe { [_mm256_cvtepi8_epi16(low), _mm256_cvtepi8_epi16(high)] }
+    fn widen<V: Registers>(&self, registers: V, pair: usize) -> V::Integers {
+        registers.widen_bytes(&self[pair])
     }
 }
 
@@ -111,17 +103,9 @@ impl Levels for Nibbles {
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    unsafe fn widen<const PAIR: usize>(&self) -> [__m256i; 2] {
-        let [low, high] = bytemuck::cast(self[PAIR / 4]);
-        unsafe {
-            let shift = _mm_cvtsi32_si128(PAIR as i32 % 4 * 4);
-            [
-                _mm256_srai_epi16::<12>(_mm256_sll_epi16(low, shift)),
-                _mm256_srai_epi16::<12>(_mm256_sll_epi16(high, shift)),
-            ]
-        }
+    fn widen<V: Registers>(&self, registers: V, pair: usize) -> V::Integers {
+        registers.widen_nibbles(&self[pair / 4], pair as i32 % 4 * 4)
     }
 }
 

@@ -7,6 +7,7 @@ use super::ops::{self, Dense, Packed, RowOp};
 use super::weights::{self, Weights};
 use super::{Placement, gpu};
 use crate::config::Quant;
+use crate::kernels::attention::Precision;
 use crate::kernels::{Format, Matrix, cuda};
 
 /// The names and output widths of modules that read the same input, and are fused into one product.
@@ -63,15 +64,16 @@ impl Linear {
         Self::Dense(Dense { weight, bias, gives_f32: false })
     }
 
-    /// A small f32 matrix that will not change, held exactly.
+    /// A small f32 matrix that will not change.
     pub fn frozen(weight: &Tensor, placement: &Placement) -> Result<Self> {
         if placement.is_gpu() {
             return Ok(Self::plain(weight.to_dtype(placement.dtype)?.to_device(&placement.device)?, None));
         }
         let (outputs, inputs) = weight.dims2()?;
+        let format = if placement.precision() == Precision::F16 { Format::F16 } else { Format::F32 };
         let matrix = ops::with_values(&weight.contiguous()?, |values| {
             let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&values[row * inputs..][..inputs]);
-            Matrix::pack(Format::F32, (outputs, inputs), read)
+            Matrix::pack(format, (outputs, inputs), read)
         });
         Ok(Self::Packed(Packed::new(matrix??)))
     }

@@ -67,8 +67,8 @@ impl Placement {
         self.device.is_cuda()
     }
 
-    /// On the CPU, keys and values are rounded only where the weights are.
-    pub fn cache_precision(&self) -> Precision {
+    /// On the CPU, keys, values and adapters are rounded only where the weights are.
+    pub fn precision(&self) -> Precision {
         if self.quant == Quant::None { Precision::F32 } else { Precision::F16 }
     }
 

@@ -15,14 +15,14 @@ impl Store {
     pub fn block_bytes(heads: Heads, layers: usize, placement: &Placement) -> usize {
         match placement.is_gpu() {
             true => 2 * layers * heads.key_values * heads.size * BLOCK_TOKENS * placement.dtype.size_in_bytes(),
-            false => KvStore::block_bytes(heads, layers, placement.cache_precision()),
+            false => KvStore::block_bytes(heads, layers, placement.precision()),
         }
     }
 
     pub fn new(heads: Heads, layers: usize, blocks: usize, placement: &Placement) -> Result<Self> {
         match placement.is_gpu() {
             true => gpu::Store::new(heads, layers, blocks, placement).map(Self::Resident),
-            false => Ok(Self::Host(KvStore::new(heads, layers, blocks, placement.cache_precision())?)),
+            false => Ok(Self::Host(KvStore::new(heads, layers, blocks, placement.precision())?)),
         }
         .context("cannot make the KV cache; lower --kv-cache-mb")
     }
