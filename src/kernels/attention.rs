@@ -206,7 +206,9 @@ impl KvStore {
         let stride = (end - first).next_multiple_of(LANES);
         let pages = bytemuck::cast_slice::<_, [E; LANES]>(&self.pages);
         let blocks = &span.blocks[first / LANES..end.div_ceil(LANES)];
-        let page = |block| &pages[page_range(heads, self.blocks, span.layer, head, block)];
+        let (pages, page_rows) =
+            (&pages[page_range(heads, self.blocks, span.layer, head, 0).start..], heads.page_rows());
+        let page = |block: u32| &pages[block as usize * page_rows..][..page_rows];
 
         scratch.resize(scratch.len().max(count * (size + stride)), 0.0);
         let (queries, scores) = scratch.split_at_mut(count * size);
@@ -243,10 +245,15 @@ impl KvStore {
             let panels: [_; P] = from_fn(|at| size + (channel + at * LANES).min((size - 1) / LANES * LANES));
             for tile in even_runs(count, V::TILE_ROWS) {
                 // Slots past the sequence's end hold another request's values, and are never read.
-                let values = blocks.iter().enumerate().map(|(index, &block)| {
-                    let (page, len) = (page(block), LANES.min(end - first - index * LANES));
-                    Piece { of_panels: from_fn(|at| &page[panels[at]..][..len]), ahead: AHEAD }
-                });
+                let values = blocks.iter().enumerate().map(
+                    #[inline(always)]
+                    |(index, &block)| {
+                        let (page, len) = (page(block), LANES.min(end - first - index * LANES));
+                        let mut of_panels = [page; P];
+                        (0..P).for_each(|at| of_panels[at] = &page[panels[at]..][..len]);
+                        Piece { of_panels, ahead: AHEAD }
+                    },
+                );
                 let x = &scores[tile.start * stride..];
                 with_rows!(V, tile.len(), R => {
                     for (query, sums) in tile.zip(&tile::floats::<V, R, P, E>(registers, x, stride, values)) {

@@ -22,8 +22,8 @@ use super::{Element, Isa, LANES, Lanes, even_runs, with_rows};
 
 /// Rows that cross a task's panels together, few enough to stay in the L2 cache.
 const ROWS_PER_PASS: usize = 72;
-/// Products with fewer multiplications than this stay on one thread.
-const PARALLEL_WORK: usize = 1 << 17;
+/// Fewer multiplications than this are cheaper to do than to hand over.
+const PARALLEL_WORK: usize = 1 << 14;
 
 pub struct Matrix {
     panels: WeightBuffer,
@@ -151,11 +151,18 @@ impl Matrix {
         // Not zeroed first: one core would do that, and the others would have to take the lines from its cache.
         let mut product = Vec::with_capacity(rows * self.outputs);
         let out = Disjoint::new(product.spare_capacity_mut());
-        let shares = self.shares(rows);
-        let passes: Vec<_> = even_runs(rows, ROWS_PER_PASS).collect();
-        pool::for_each(shares.len() * passes.len(), |task| {
-            let (rows, bands) = (passes[task / shares.len()].clone(), shares[task % shares.len()].clone());
-            self.multiply_bands(&input, rows, bands, &out, 0..self.outputs);
+        let (passes, bands) = (Vec::from_iter(even_runs(rows, ROWS_PER_PASS)), self.layout.bands);
+        let work = rows * self.inputs * self.outputs;
+        let grain = if passes.len() == 1 { (PARALLEL_WORK * bands).div_ceil(work) } else { 1 };
+        pool::for_each_run(passes.len() * bands, grain, work / PARALLEL_WORK, |run| {
+            let first = run.start % bands;
+            self.multiply_bands(
+                &input,
+                passes[run.start / bands].clone(),
+                first..first + run.len(),
+                &out,
+                0..self.outputs,
+            );
         });
         // SAFETY: the tasks covered every row of every panel.
         unsafe { product.set_len(rows * self.outputs) };
@@ -181,20 +188,6 @@ impl Matrix {
         product
     }
 
-    /// Cuts the bands into tasks that shrink: long ones stream well, and short last ones let threads end together.
-    fn shares(&self, rows: usize) -> Vec<Range<usize>> {
-        let (bands, threads) = (self.layout.bands, pool::start(None));
-        let least = (PARALLEL_WORK * bands).div_ceil(rows.max(1) * self.inputs * self.outputs);
-        let mut shares = Vec::new();
-        let mut start = 0;
-        while start < bands {
-            let end = bands.min(start + ((bands - start) / (2 * threads)).max(least));
-            shares.push(start..end);
-            start = end;
-        }
-        shares
-    }
-
     fn prepare<'a>(&self, x: &'a [f32]) -> Input<'a> {
         match self.format {
             Format::Quantized(form) => Input::Quantized(Activations::quantize(self.isa, x, self.inputs, form.offset)),
@@ -212,10 +205,10 @@ impl Matrix {
         columns: Range<usize>,
     ) {
         with_registers!(self.isa, V, registers, P => registers.run(#[inline(always)] || {
-            let tiles: Vec<_> = even_runs(rows.len(), V::TILE_ROWS).collect();
+            let tiles = even_runs(rows.len(), V::TILE_ROWS);
             for band in bands {
                 let own = band * P * LANES..columns.end.min((band + 1) * P * LANES);
-                for (index, tile) in tiles.iter().enumerate() {
+                for (index, tile) in tiles.clone().enumerate() {
                     let (first, fetches) = (rows.start + tile.start, self.layout.fetches(index, tiles.len()));
                     with_rows!(V, tile.len(), R => {
                         for (row, sums) in (first..).zip(&self.tile::<V, R, P>(registers, input, first, band, fetches)) {

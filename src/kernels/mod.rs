@@ -56,7 +56,7 @@ macro_rules! with_rows {
 use with_rows;
 
 /// Splits `0..len` into the fewest runs of at most `most`, evenly: a short last tile would waste its loads.
-fn even_runs(len: usize, most: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+fn even_runs(len: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
     let runs = len.div_ceil(most);
     (0..runs).map(move |run| run * len / runs..(run + 1) * len / runs)
 }

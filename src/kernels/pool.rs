@@ -12,6 +12,8 @@ use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::even_runs;
+
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(2);
 /// Work below this many values is cheaper to do than to hand over.
 const VALUES_PER_TASK: usize = 8192;
@@ -92,6 +94,22 @@ pub fn for_each(tasks: usize, task: impl Fn(usize) + Sync) {
     spin_until(|| region.unfinished.load(Acquire) == 0);
     drop(owner);
     assert!(!region.panicked.load(Relaxed), "a kernel panicked");
+}
+
+/// Gives up to `most_threads` a run of `0..len` each, to take in order, `grain` at a time. One that is done helps its
+/// neighbours, so memory is read in long streams, and yet the threads end together.
+pub(super) fn for_each_run(len: usize, grain: usize, most_threads: usize, work: impl Fn(Range<usize>) + Sync) {
+    const HELPED: usize = 3;
+    #[repr(align(128))]
+    struct Run(AtomicUsize, usize);
+    let runs = even_runs(len, len.div_ceil(most_threads.clamp(1, start(None))).max(1));
+    let runs: Vec<_> = runs.map(|run| Run(run.start.into(), run.end)).collect();
+    for_each(runs.len(), |own| {
+        for Run(next, end) in runs[own..].iter().chain(&runs[..own]).take(1 + HELPED) {
+            let firsts = std::iter::repeat_with(|| next.fetch_add(grain, Relaxed)).take_while(|first| first < end);
+            firsts.for_each(|first| work(first..(first + grain).min(*end)));
+        }
+    });
 }
 
 /// Calls `fill(index, row)` for each `width`-long row of `out`, in parallel when that pays.

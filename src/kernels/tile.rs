@@ -36,7 +36,8 @@ pub trait Registers: Copy {
 /// The same inputs' weights in each of `P` panels.
 pub struct Piece<'a, T: ?Sized, const P: usize> {
     pub of_panels: [&'a T; P],
-    /// The weights this many bytes further on are fetched meanwhile.
+    /// As many bytes as the piece has are fetched meanwhile, from this far past its start. They are asked for in order,
+    /// or the processor's own prefetcher would lose the stream.
     pub ahead: usize,
 }
 
@@ -56,9 +57,11 @@ pub fn floats<'a, V: Registers, const R: usize, const P: usize, E: Element>(
                 let len = of_panels[0].len();
                 assert!((R - 1) * stride + len <= x.len() && of_panels.iter().all(|piece| piece.len() == len));
                 for k in 0..len {
+                    for line in (0..size_of::<[[E; LANES]; P]>()).step_by(CACHE_LINE) {
+                        prefetch_line(&of_panels[0][0], ahead + k * size_of::<[[E; LANES]; P]>() + line);
+                    }
                     let mut weights = [V::Floats::zeroed(); P];
                     for panel in 0..P {
-                        prefetch_line(&of_panels[panel][k], ahead);
                         weights[panel] = E::load(registers, &of_panels[panel][k]);
                     }
                     for (row, sums) in sums.iter_mut().enumerate() {
@@ -115,7 +118,6 @@ where
                     sums = [[V::Integers::zeroed(); P]; R];
                 }
                 add_pairs!(8 9 10 11 12 13 14 15);
-                blocks.iter().for_each(|block| prefetch_line(&block.scales, ahead));
                 add_scaled(registers, &mut totals, blocks.map(|block| &block.scales[SCALES - 1]), sums);
                 for (panel, block) in blocks.iter().enumerate().filter(|_| OFFSETS > 0) {
                     let offsets = registers.widen_f16(&block.offsets[0]);
@@ -137,11 +139,12 @@ fn widen_pair<V: Registers, const P: usize, L: Levels, const SCALES: usize, cons
     pair: usize,
     ahead: usize,
 ) -> [V::Integers; P] {
-    let (byte, mut levels) = (pair * size_of::<L>() / PAIRS, [V::Integers::zeroed(); P]);
+    let lines = size_of::<[Block<L, SCALES, OFFSETS>; P]>().div_ceil(CACHE_LINE);
+    for line in pair * lines / PAIRS..(pair + 1) * lines / PAIRS {
+        prefetch_line(blocks[0], ahead + line * CACHE_LINE);
+    }
+    let mut levels = [V::Integers::zeroed(); P];
     for panel in 0..P {
-        if byte.is_multiple_of(CACHE_LINE) {
-            prefetch_line(blocks[panel], byte + ahead);
-        }
         levels[panel] = blocks[panel].levels.widen(registers, pair);
     }
     levels
