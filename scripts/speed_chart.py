@@ -1,4 +1,4 @@
-"""Draws the README's bars from the results of `python -m benches.wide`, which must have `targets` and `goal`.
+"""Draws the README's bars from the results of `python -m benches.wide`, which must have `targets` and `peers`.
 
 python -m scripts.speed_chart results.json docs/speed.svg
 """
@@ -8,25 +8,28 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from benches.wide.results import EIGHT_CLIENTS, ONE_CLIENT, OTHER, OURS, PREFILL_512, Results, load
+from benches.wide.results import EIGHT_CLIENTS, ONE_CLIENT, OTHER, OURS, PREFILL_512, Results, beside, load
+from benches.wide.setup import Peer
 from scripts import chart
 
 WORKS = [ONE_CLIENT, EIGHT_CLIENTS, PREFILL_512]
-# A bar's name and colour, then the section and the side that hold its figure.
+# A bar's name and colour, then the side that holds its figure, and the peer if its row is in `peers`.
 BARS = [
-    ("icd, with contrast", chart.GREEN, "targets", OURS),
-    ("llama.cpp, no contrast", chart.GREY, "goal", OTHER),
-    ("llama.cpp, two sequences", "#afb8c1", "targets", OTHER),
+    ("icd, 8 bits", chart.GREEN, OURS, None),
+    ("llama.cpp, 8 bits", chart.GREY, OTHER, None),
+    ("llama.cpp, bf16", chart.GREY, OTHER, Peer.LLAMA_CPP_BF16),
+    ("transformers, bf16", chart.GREY, OTHER, Peer.TRANSFORMERS),
 ]
-TOP, BAR_HEIGHT, GROUP_HEIGHT = 42, 22, 84
+TOP, BAR_HEIGHT, GROUP_HEIGHT = 42, 22, 106
 LEFT, LONGEST = 390, 360
 
 
 def rates(results: Results, work: str) -> list[float]:
     try:
-        return [statistics.median(results[section][work].samples[side]) for _, _, section, side in BARS]
+        rows = [results["peers"][beside(work, peer)] if peer else results["targets"][work] for *_, peer in BARS]
+        return [statistics.median(row.samples[side]) for row, (_, _, side, _) in zip(rows, BARS, strict=True)]
     except KeyError:
-        raise SystemExit(f"the results lack {work!r}: measure the sections `targets` and `goal`") from None
+        raise SystemExit(f"the results lack {work!r}: measure the sections `targets` and `peers`") from None
 
 
 def draw_group(work: str, values: list[float], top: int) -> Iterator[str]:
@@ -46,7 +49,7 @@ def main() -> None:
     args = parser.parse_args()
     results = load(args.results)
     groups = [draw_group(work, rates(results, work), TOP + row * GROUP_HEIGHT) for row, work in enumerate(WORKS)]
-    title = "Tokens a second on the CPU, SmolLM2-360M-Instruct at 8 bits"
+    title = "Tokens a second with contrast (peers: two sequences), SmolLM2-360M on 2 cores"
     chart.write(args.svg, TOP + len(WORKS) * GROUP_HEIGHT - 10, title, (shape for group in groups for shape in group))
 
 

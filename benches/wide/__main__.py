@@ -9,6 +9,8 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import transformers
+
 from benches import llama_cpp, wide
 from benches.rounds import argument_parser, positive
 
@@ -75,6 +77,8 @@ def run(args: argparse.Namespace) -> bool:
     if not chosen:
         raise SystemExit(f"no row's label has {args.match!r}")
     os.environ.setdefault("RUST_LOG", "warn")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     ggufs, start = Ggufs(args.llama_cpp, args.ggufs), time.perf_counter()
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -50,6 +50,7 @@ class Bench:
 
     def flags(self, setup: Setup) -> list[str | Path]:
         flags: list[str | Path] = ["--device", "cpu", "--threads", str(self.threads), *self._weak_flags(setup)]
+        flags += ["--engine", setup.engine]
         if not setup.drafts:
             flags += ["--draft-tokens", "0"]
         if setup.gguf:

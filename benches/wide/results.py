@@ -7,10 +7,16 @@ from pathlib import Path
 
 from benches.rounds import Samples, print_markdown, summary
 
+from .setup import Peer
+
 OURS, OTHER, LIMIT = "ours", "other", "limit"
-# The works that the README's chart shows: each is a row of `targets`, and one of `goal`.
+# The works that the README's chart shows: each is a row of `targets`, and several of `goal` and `peers`.
 ONE_CLIENT, EIGHT_CLIENTS, PREFILL_512 = "1 client", "8 clients", "Prefill of 512 tokens"
 HEADING = ["Work", "Unit", "Ours", "Against", "Its figure", "Ratio", "Limit", "Target", "Met"]
+
+
+def beside(work: str, peer: Peer) -> str:
+    return f"{work}, beside {peer.value}"
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from benches.rounds import Figures, Samples, alternate
 
-from . import peer
 from .bench import Bench, Job
 from .figures import CHECKSUM, REPEATS
 from .limits import limits
 from .ours import Generate
+from .peer import jobs
 from .results import LIMIT, OTHER, OURS, Target
-from .setup import Weak
+from .setup import Peer, Weak
 
 # More repetition than this is an answer that loops, which draft tokens would speed up as no real answer is.
 MOST_REPEATS = 0.25
@@ -72,14 +72,15 @@ class AgainstLimit(Row):
 class AgainstPeer(Row):
     work: Generate
     job: Job | None = None  # What we do instead, where the peer can only come near it. The limit is then unknown.
+    peer: Peer = field(default=Peer.LLAMA_CPP, kw_only=True)
 
     def against(self) -> str:
         if not self.work.contrast:
-            return "llama.cpp, plain"
-        return f"llama.cpp, two {'models' if self.work.setup.weak is Weak.SMALL_MODEL else 'sequences'}"
+            return f"{self.peer.value}, plain"
+        return f"{self.peer.value}, two {'models' if self.work.setup.weak is Weak.SMALL_MODEL else 'sequences'}"
 
     def measure(self, this: Round) -> Figures:
-        ours, theirs = self.job or self.work, peer.jobs(self.work, this.bench)
+        ours, theirs = self.job or self.work, jobs(self.peer, self.work, this.bench)
         for job in [ours, *theirs] if this.ours_first else [*theirs, ours]:
             this.figures(job)
         in_turn = 1 / sum(1 / this.figures(job)[self.figure] for job in theirs)

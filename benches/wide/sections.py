@@ -7,9 +7,9 @@ from . import models, prompts
 from .figures import DECODE, MEMORY, PAUSE, PREFILL, SECONDS, STEP
 from .ours import Detect, Echo, Generate, Pause, SecondTurn, StartUp, Steps
 from .prompts import Prose
-from .results import EIGHT_CLIENTS, ONE_CLIENT, PREFILL_512, Target
+from .results import EIGHT_CLIENTS, ONE_CLIENT, PREFILL_512, Target, beside
 from .rows import AgainstLimit, AgainstNoDrafts, AgainstOurs, AgainstPeer, Alone, Row
-from .setup import Setup, Weak
+from .setup import Peer, Setup, Weak
 
 SHORT, MEDIUM, LONG = Prose(32), Prose(512), Prose(4096)
 ONE, EIGHT, READ = Generate(), Generate(clients=8), Generate(prompt=MEDIUM, most_tokens=1)
@@ -17,6 +17,7 @@ DEEP = Generate(prompt=LONG, most_tokens=64)
 ARRIVAL = Pause(Generate(prompt=LONG))
 GREEDY: dict[str, Any] = {"temperature": 0}
 BARE = Steps(Generate(fields=GREEDY | {"stream": False}))
+HEADLINE = [(ONE_CLIENT, DECODE, ONE), (EIGHT_CLIENTS, DECODE, EIGHT), (PREFILL_512, PREFILL, READ)]
 
 
 def plain(work: Generate) -> Generate:
@@ -77,12 +78,16 @@ SECTIONS: dict[str, list[Row]] = {
     ],
     # Ours with contrast against the peer without it.
     "goal": [
-        AgainstPeer(label, figure, plain(work), work, target=Target(1))
-        for label, figure, work in [
-            (ONE_CLIENT, DECODE, ONE),
-            (EIGHT_CLIENTS, DECODE, EIGHT),
-            (PREFILL_512, PREFILL, READ),
-        ]
+        AgainstPeer(beside(label, peer), figure, plain(work), work, peer=peer, target=Target(1))
+        for peer in (Peer.LLAMA_CPP, Peer.LLAMA_CPP_BF16)
+        for label, figure, work in HEADLINE
+    ],
+    # Which is fastest depends on the processor. mistral.rs serves one request at a time.
+    "peers": [
+        AgainstPeer(beside(label, peer), figure, work, peer=peer, target=Target(2))
+        for peer in (Peer.LLAMA_CPP_BF16, Peer.TRANSFORMERS, Peer.MISTRAL_RS)
+        for label, figure, work in HEADLINE
+        if peer is not Peer.MISTRAL_RS or work.clients == 1
     ],
     "load": [
         decode("32 clients", Generate(clients=32, prompt=SHORT)),
@@ -116,7 +121,7 @@ SECTIONS: dict[str, list[Row]] = {
         Alone("Idle memory", MEMORY, StartUp()),
     ],
     "quants": [
-        *both("`none` against F16", Setup(quant="none")),
+        *both("`none` against BF16", Setup(quant="none")),
         *both("q4 against Q4_0", Setup(quant="q4")),
     ],
     "gguf": [

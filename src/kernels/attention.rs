@@ -19,10 +19,10 @@ use super::{Element, Isa, LANES, even_runs, memory, vector, with_rows};
 pub const BLOCK_TOKENS: usize = LANES;
 /// Queries that cross a head's keys together, so that long contexts are read from cache.
 const QUERIES_PER_TASK: usize = 24;
-/// So few queries do too little with a page to hide the wait for the next.
+/// The queries of so few tokens do too little with a page to hide the wait for the next.
 const FEW_TOKENS: usize = 6;
-/// Within a page, in bytes.
-const AHEAD: usize = 1024;
+/// In bytes. A sequence's pages often follow each other.
+const AHEAD: usize = 4096;
 const MAX_HEAD_SIZE: usize = 512;
 
 /// A row of fused projections holds `queries` heads, then `key_values` heads of keys, then as many of values.

@@ -30,8 +30,8 @@ fn run<T>(work: impl FnOnce() -> T) -> T {
 /// LLVM would split the intrinsic into a product and a sum, which take twice as long.
 #[inline]
 #[target_feature(enable = "avx512vnni")]
-fn add_pairs(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-    // SAFETY: it touches only these registers.
+fn vpdpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it touches only these registers. Not saying so stops LLVM from hoisting loads, which spills.
     unsafe {
         asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(nostack, preserves_flags));
     }
@@ -88,6 +88,6 @@ impl Registers for Avx512 {
 
     #[inline(always)]
     fn add_pair(self, sums: __m512i, levels: __m512i, inputs: [i16; 2]) -> __m512i {
-        unsafe { add_pairs(sums, levels, _mm512_set1_epi32(cast(inputs))) }
+        unsafe { vpdpwssd(sums, levels, _mm512_set1_epi32(cast(inputs))) }
     }
 }

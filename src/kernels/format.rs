@@ -1,8 +1,6 @@
 //! The forms that a packed matrix holds its weights in.
 
-use half::{bf16, f16};
-
-use super::quantized::{Block, Bytes, GROUP, Group, Nibbles};
+use super::quantized::{GROUP, Group};
 use super::{Element, Isa, LANES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,16 +44,19 @@ macro_rules! by_format {
     ($format:expr, $element:ident => $float:expr, $block:ident => $quantized:expr) => {
         match $format {
             Format::F32 => by_format!($element = f32, $float),
-            Format::F16 => by_format!($element = f16, $float),
-            Format::Bf16 => by_format!($element = bf16, $float),
-            Format::Quantized(Quantized { bytes, two_scales, offset }) => match (bytes, two_scales, offset) {
-                (false, false, false) => by_format!($block = Block<Nibbles, 1, 0>, $quantized),
-                (false, false, true) => by_format!($block = Block<Nibbles, 1, 1>, $quantized),
-                (true, false, false) => by_format!($block = Block<Bytes, 1, 0>, $quantized),
-                (true, false, true) => by_format!($block = Block<Bytes, 1, 1>, $quantized),
-                (_, true, false) => by_format!($block = Block<Bytes, 2, 0>, $quantized),
-                (_, true, true) => by_format!($block = Block<Bytes, 2, 1>, $quantized),
-            },
+            Format::F16 => by_format!($element = half::f16, $float),
+            Format::Bf16 => by_format!($element = half::bf16, $float),
+            Format::Quantized(Quantized { bytes, two_scales, offset }) => {
+                use super::quantized::{Block, Bytes, Nibbles};
+                match (bytes, two_scales, offset) {
+                    (false, false, false) => by_format!($block = Block<Nibbles, 1, 0>, $quantized),
+                    (false, false, true) => by_format!($block = Block<Nibbles, 1, 1>, $quantized),
+                    (true, false, false) => by_format!($block = Block<Bytes, 1, 0>, $quantized),
+                    (true, false, true) => by_format!($block = Block<Bytes, 1, 1>, $quantized),
+                    (_, true, false) => by_format!($block = Block<Bytes, 2, 0>, $quantized),
+                    (_, true, true) => by_format!($block = Block<Bytes, 2, 1>, $quantized),
+                }
+            }
         }
     };
     ($name:ident = $type:ty, $body:expr) => {{

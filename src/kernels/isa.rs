@@ -18,7 +18,7 @@ pub enum Isa {
 }
 
 /// Evaluates `$body` with the type and the value of the instruction set's [`Registers`], and the constant number of
-/// `$panels` in its tiles.
+/// `$panels` in its tiles. That sizes arrays, which a constant of the trait could not.
 macro_rules! with_registers {
     ($isa:expr, $type:ident, $registers:pat, $panels:ident => $body:expr) => {
         match $isa {

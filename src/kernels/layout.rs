@@ -64,7 +64,7 @@ impl Layout {
     }
 
     /// For each piece, how many bytes ahead of it the `tile`th of the `tiles` that cross a band fetches. They take turns
-    /// at the next band, or memory would idle during all but the first.
+    /// at the next band, or memory would idle during all but the first. Out of turn, it is 0.
     #[inline(always)]
     pub fn fetches(self, tile: usize, tiles: usize) -> impl ExactSizeIterator<Item = usize> {
         let next_band = self.pieces_per_band.div_ceil(self.streaming.planes) * self.piece_bytes();

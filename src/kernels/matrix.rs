@@ -1,7 +1,7 @@
 //! Packed weight matrices, and their products with activations.
 //!
-//! A matrix is a run of panels, each holding [`LANES`] output columns in the order that a tile reads them. A product
-//! streams every panel from memory once, and all rows of the batch use it while it is in cache.
+//! A panel holds [`LANES`] output columns in the order that a tile reads them. A pass streams every panel from memory
+//! once, and all its rows use it while it is in cache.
 
 use std::array::from_fn;
 use std::io;
@@ -9,14 +9,13 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use half::{bf16, f16};
 
 use super::format::{Format, Quantized, by_format, set_column};
 use super::isa::with_registers;
 use super::layout::Layout;
 use super::memory::WeightBuffer;
 use super::pool::{self, Disjoint};
-use super::quantized::{Activations, Block, Bytes, GROUP, Group, Nibbles};
+use super::quantized::{Activations, GROUP, Group};
 use super::tile::{self, Piece, Registers};
 use super::{Element, Isa, LANES, Lanes, even_runs, with_rows};
 
@@ -153,13 +152,14 @@ impl Matrix {
         let out = Disjoint::new(product.spare_capacity_mut());
         let (passes, bands) = (Vec::from_iter(even_runs(rows, ROWS_PER_PASS)), self.layout.bands);
         let work = rows * self.inputs * self.outputs;
-        let grain = if passes.len() == 1 { (PARALLEL_WORK * bands).div_ceil(work) } else { 1 };
-        pool::for_each_run(passes.len() * bands, grain, work / PARALLEL_WORK, |run| {
-            let first = run.start % bands;
+        // A chunk must not cross into the next pass.
+        let grain = if passes.len() == 1 { (PARALLEL_WORK * bands).div_ceil(work.max(1)) } else { 1 };
+        pool::for_each_run(passes.len() * bands, grain, work / PARALLEL_WORK, |chunk| {
+            let first = chunk.start % bands;
             self.multiply_bands(
                 &input,
-                passes[run.start / bands].clone(),
-                first..first + run.len(),
+                passes[chunk.start / bands].clone(),
+                first..first + chunk.len(),
                 &out,
                 0..self.outputs,
             );
@@ -289,17 +289,19 @@ mod tests {
         fn products_match_a_scalar_twin_and_ignore_the_batch(
             format in prop::sample::select(vec![Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4]),
             isa in prop::sample::select(Isa::available().collect::<Vec<_>>()),
-            (rows, outputs, inputs) in (1..70usize, 1..90usize, 1..150usize),
+            (rows, outputs, inputs) in (1..2 * ROWS_PER_PASS + 10, 1..90usize, 1..150usize),
         ) {
             let (weights, x) = (noise(outputs * inputs, 1), noise(rows * inputs, 2));
             let read = |output: usize, out: &mut [f32], _: &mut [Group]| {
                 out.copy_from_slice(&weights[output * inputs..][..inputs]);
                 false
             };
-            let matrix = Matrix::pack_for(isa, format, (outputs, inputs), read).unwrap();
+            let bias = noise(outputs, 3);
+            let packed = |isa| Matrix::pack_for(isa, format, (outputs, inputs), read).unwrap().with_bias(&bias);
+            let matrix = packed(isa);
             let product = matrix.multiply(&x);
             if !matches!(isa, Isa::Portable(_)) {
-                prop_assert_eq!(&Matrix::pack_groups(format, (outputs, inputs), read).unwrap().multiply(&x), &product);
+                prop_assert_eq!(&packed(Isa::best()).multiply(&x), &product);
             }
             let (mut stored, rounding) = (vec![0.0; inputs], if format == Format::Q4 { 0.2 } else { 0.005 });
             for (output, weights) in weights.chunks(inputs).enumerate() {
@@ -307,7 +309,7 @@ mod tests {
                 prop_assert!(stored.iter().zip(weights).all(|(stored, weight)| (stored - weight).abs() < rounding));
                 for (row, x) in x.chunks(inputs).enumerate() {
                     let expected: f32 = x.iter().zip(&stored).map(|(x, weight)| x * weight).sum();
-                    prop_assert!((product[row * outputs + output] - expected).abs() < 1e-3);
+                    prop_assert!((product[row * outputs + output] - bias[output] - expected).abs() < 1e-3);
                 }
             }
             let chosen: Vec<u32> = (0..outputs as u32).step_by(7).collect();

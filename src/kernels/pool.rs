@@ -166,6 +166,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn runs_cover_each_index_once() {
+        start(Some(3));
+        for (len, grain, threads) in (0..600).map(|case| (case / 6, 1 + case % 4, case % 9)) {
+            let seen = Mutex::new(Vec::new());
+            for_each_run(len, grain, threads, |chunk| seen.lock().unwrap().extend(chunk));
+            let mut seen = seen.into_inner().unwrap();
+            seen.sort_unstable();
+            assert_eq!(seen, Vec::from_iter(0..len));
+        }
+    }
+
+    #[test]
     fn every_task_runs_once_even_after_a_panic() {
         start(Some(3));
         assert!(catch_unwind(|| for_each(8, |task| assert_ne!(task, 5))).is_err());

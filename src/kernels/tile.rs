@@ -36,8 +36,8 @@ pub trait Registers: Copy {
 /// The same inputs' weights in each of `P` panels.
 pub struct Piece<'a, T: ?Sized, const P: usize> {
     pub of_panels: [&'a T; P],
-    /// As many bytes as the piece has are fetched meanwhile, from this far past its start. They are asked for in order,
-    /// or the processor's own prefetcher would lose the stream.
+    /// As many bytes as the piece has are fetched meanwhile, from this far past its first panel. They are asked for in
+    /// order, or the processor's own prefetcher would lose the stream.
     pub ahead: usize,
 }
 
