@@ -1,5 +1,6 @@
 """The jobs that our server does."""
 
+import gc
 import time
 import uuid
 import zlib
@@ -82,10 +83,13 @@ class Pause:
         url = bench.url(self.arriving.setup)
         # Past its end a model writes control tokens, which make no chunk and so would look like a pause.
         running = Generate(fields={"logit_bias": {END_TOKEN: -100}})
+        # Tokenizing, or collecting PyTorch's objects, would stall this reader for as long as a step takes.
+        arriving = self.arriving.ask(0)
+        gc.freeze()
         with request(url, running.ask(0), self.arriving.prompt.tokens, True) as stream, ThreadPoolExecutor() as pool:
             stream.readline()
             arrivals = [time.perf_counter()]
-            prefill = pool.submit(run_ours, url, 1, 1, True, self.arriving.ask)
+            prefill = pool.submit(run_ours, url, 1, 1, True, lambda _: arriving)
             for _ in filter(bytes.strip, stream):
                 arrivals.append(time.perf_counter())
                 if prefill.done():
