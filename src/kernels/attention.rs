@@ -206,9 +206,7 @@ impl KvStore {
         let stride = (end - first).next_multiple_of(LANES);
         let pages = bytemuck::cast_slice::<_, [E; LANES]>(&self.pages);
         let blocks = &span.blocks[first / LANES..end.div_ceil(LANES)];
-        let (pages, page_rows) =
-            (&pages[page_range(heads, self.blocks, span.layer, head, 0).start..], heads.page_rows());
-        let page = |block: u32| &pages[block as usize * page_rows..][..page_rows];
+        let page = |block| &pages[page_range(heads, self.blocks, span.layer, head, block)];
 
         scratch.resize(scratch.len().max(count * (size + stride)), 0.0);
         let (queries, scores) = scratch.split_at_mut(count * size);

@@ -119,11 +119,13 @@ where
                 }
                 add_pairs!(8 9 10 11 12 13 14 15);
                 add_scaled(registers, &mut totals, blocks.map(|block| &block.scales[SCALES - 1]), sums);
-                for (panel, block) in blocks.iter().enumerate().filter(|_| OFFSETS > 0) {
-                    let offsets = registers.widen_f16(&block.offsets[0]);
-                    for (row, totals) in totals.iter_mut().enumerate() {
-                        let sum = registers.repeat(group_sums[row * groups + group]);
-                        totals[panel] = registers.add_product(totals[panel], sum, offsets);
+                for (panel, block) in blocks.iter().enumerate() {
+                    for offsets in &block.offsets {
+                        let offsets = registers.widen_f16(offsets);
+                        for (row, totals) in totals.iter_mut().enumerate() {
+                            let sum = registers.repeat(group_sums[row * groups + group]);
+                            totals[panel] = registers.add_product(totals[panel], sum, offsets);
+                        }
                     }
                 }
             }
